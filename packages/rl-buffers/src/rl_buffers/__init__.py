@@ -1,0 +1,1 @@
+"""A fast, safe replay buffer for PyTorch on a C++ core."""

@@ -1,0 +1,1 @@
+"""Collect and evaluate policies, on one core or a cluster."""

@@ -1,0 +1,1 @@
+"""One batched environment interface over many simulators."""

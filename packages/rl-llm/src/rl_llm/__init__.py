@@ -1,0 +1,1 @@
+"""Token-level losses for post-training language models."""

@@ -1,0 +1,1 @@
+"""Reinforcement-learning losses, networks and distributions for PyTorch."""

@@ -1,0 +1,1 @@
+"""What a tensor may contain: specs for observations and actions."""

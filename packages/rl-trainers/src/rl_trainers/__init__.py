@@ -1,0 +1,1 @@
+"""Reinforcement-learning algorithms, one training loop and the rl command."""
