@@ -1,0 +1,1 @@
+"""One module per simulator protocol. Each imports its simulator only when it is used."""

@@ -1,0 +1,25 @@
+"""The two messages that every adapter needs: an unknown name and a missing simulator."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> ValueError:
+    """An error that names the nearest valid choices."""
+    choices = {str(choice).lower(): str(choice) for choice in valid}
+    near = difflib.get_close_matches(name.lower(), choices, 3, 0.6)
+    near = near or difflib.get_close_matches(name.lower(), choices, 3, 0.0)
+    hint = f" The nearest are {', '.join(repr(choices[match]) for match in near)}." if near else ""
+    return ValueError(f"Unknown {kind} {name!r}.{hint}")
+
+
+def require(module: str, package: str) -> ModuleType:
+    """Imports `module`, or says which package brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ModuleNotFoundError(f"This env needs {module}: pip install {package}", name=module) from None

@@ -1,0 +1,136 @@
+"""Batches simulators that run one episode at a time, in this process."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from .columns import Columns, take
+from .env import Env
+from .specs import EnvSpecs
+
+
+class Simulator:
+    """One unbatched environment. It returns dicts of NumPy arrays or numbers, which are copied and cast."""
+
+    specs: EnvSpecs
+    restorable = False
+    groups: Mapping[str, Sequence[str]] = {}
+
+    def reset(self, seed: int | None) -> Columns:
+        """Starts an episode and returns the entries of the state spec."""
+        raise NotImplementedError
+
+    def step(self, action: Any) -> Columns:
+        """Returns the entries of the state and outcome specs, `reward`, `terminated` and `truncated`."""
+        raise NotImplementedError
+
+    def attribute(self, name: str) -> Any:
+        """What `Env.call` finds under a name."""
+        return getattr(self, name)
+
+    def render(self) -> np.ndarray:
+        raise NotImplementedError(f"{type(self).__name__} does not render.")
+
+    def state_dict(self) -> Any:
+        """Tensors and JSON values, if `restorable`."""
+        raise NotImplementedError
+
+    def load_state_dict(self, saved: Any) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Releases what the simulator holds."""
+
+
+class SimulatorBatch(Env):
+    """Steps simulators in turn, or on `threads` threads. They may differ in all but their layout."""
+
+    numpy = True
+
+    def __init__(
+        self, simulators: Sequence[Simulator], *, threads: int = 0, device: torch.device | str = "cpu"
+    ) -> None:
+        specs = common_specs([simulator.specs for simulator in simulators])
+        super().__init__(specs, num_envs=len(simulators), device=device)
+        self.simulators = list(simulators)
+        self.restorable = all(simulator.restorable for simulator in simulators)
+        self.groups = simulators[0].groups
+        self._seeds: dict[int, int] = {}
+        self._state_dtypes, self._step_dtypes = numpy_dtypes(specs.state), numpy_dtypes(specs.step)
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads) if threads else None
+
+    def _seed(self, seeds: list[int]) -> None:
+        self._seeds = dict(enumerate(seeds))
+
+    def _reset(self, rows: np.ndarray) -> Columns:
+        results = self._each(
+            lambda row: self.simulators[row].reset(self._seeds.pop(row, None)), rows.tolist()
+        )
+        return stack(results, self._state_dtypes)
+
+    def _step(self, action: Any, rows: np.ndarray) -> Columns:
+        simulators = self.simulators
+        if type(action) is dict:
+            action = [take(action, i) for i in range(len(rows))]
+        if self._pool is None:
+            results = [simulators[row].step(action[i]) for i, row in enumerate(rows.tolist())]
+        else:
+            results = self._each(lambda i: simulators[rows[i]].step(action[i]), range(len(rows)))
+        return stack(results, self._step_dtypes)
+
+    def _each(self, function: Callable[[int], Columns], items: Sequence[int]) -> list[Columns]:
+        if self._pool is None:
+            return [function(item) for item in items]
+        size = -(-len(items) // self._threads)
+        shares = [items[start : start + size] for start in range(0, len(items), size)]
+        done = self._pool.map(lambda share: [function(item) for item in share], shares)
+        return [result for share in done for result in share]
+
+    def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
+        targets = (self.simulators[row].attribute(name) for row in rows)
+        return [target(*args, **kwargs) if callable(target) else target for target in targets]
+
+    def _render(self, rows: list[int]) -> list[np.ndarray]:
+        return [self.simulators[row].render() for row in rows]
+
+    def _save(self) -> list:
+        return [simulator.state_dict() for simulator in self.simulators]
+
+    def _load(self, saved: list) -> None:
+        self._seeds = {}
+        for simulator, state in zip(self.simulators, saved, strict=True):
+            simulator.load_state_dict(state)
+
+    def _close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown()
+        for simulator in self.simulators:
+            simulator.close()
+
+
+def common_specs(specs: Sequence[EnvSpecs]) -> EnvSpecs:
+    """The specs that envs of one batch share."""
+    if not specs:
+        raise ValueError("num_envs must be at least 1, but is 0.")
+    return specs[0]
+
+
+def numpy_dtypes(spec: Any) -> Any:
+    """The NumPy dtype of each leaf of a spec, nested as columns are."""
+    if isinstance(spec, Mapping):
+        return {key: numpy_dtypes(value) for key, value in spec.items()}
+    return torch.empty(0, dtype=spec.dtype).numpy().dtype
+
+
+def stack(results: Iterable[Any], dtypes: Columns) -> Columns:
+    """New columns from one dict per env."""
+    return {
+        key: stack([result[key] for result in results], dtype)
+        if type(dtype) is dict
+        else np.array([result[key] for result in results], dtype)
+        for key, dtype in dtypes.items()
+    }

@@ -1,0 +1,63 @@
+"""What an env shows and takes, and the check of data against it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rl_specs import Binary, Composite, Spec, Unbounded
+
+from .columns import leaves, to_tensor
+
+
+@dataclass(frozen=True)
+class EnvSpecs:
+    """The specs of one env, without the batch dimension."""
+
+    state: Composite
+    """What a policy sees after every reset and step: `observation`, and maybe `action_mask` or others."""
+    action: Spec
+    reward: Spec = field(default_factory=lambda: Unbounded(shape=()))
+    outcome: Composite = field(default_factory=lambda: Composite({}))
+    """Further entries that only a step gives, such as `agent_reward`. They are recorded under `next`."""
+
+    @property
+    def step(self) -> Composite:
+        """All that one step returns."""
+        flag = Binary((), dtype=torch.bool).to(self.action.device)
+        flags = {"reward": self.reward, "terminated": flag, "truncated": flag}
+        return Composite({**self.state, **self.outcome, **flags})
+
+    def to(self, device: torch.device) -> "EnvSpecs":
+        return EnvSpecs(*(spec.to(device) for spec in (self.state, self.action, self.reward, self.outcome)))
+
+
+def require_layout(spec: Any, data: Any, count: int, source: str) -> None:
+    """Raises unless `data` is `count` rows with exactly the keys, shapes and dtypes of `spec`."""
+    expected, found = dict(leaves(spec)), dict(leaves(data))
+    if missing := [name(path) for path in expected if path not in found]:
+        raise ValueError(f"{source} lacks {', '.join(missing)}, which the specs declare.")
+    if extra := [name(path) for path in found if path not in expected]:
+        raise ValueError(f"{source} holds {', '.join(extra)}, which the specs do not declare.")
+    for path, leaf in expected.items():
+        value = to_tensor(found[path])
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{source} holds a {type(value).__name__} as {name(path)}; it must be an array.")
+        if value.shape != (count, *leaf.shape) or value.dtype != leaf.dtype:
+            raise ValueError(
+                f"{source} holds {name(path)} as {value.dtype} {list(value.shape)}, "
+                f"but its spec asks for {leaf.dtype} {[count, *leaf.shape]}."
+            )
+
+
+def shapes(spec: Any, count: int) -> Any:
+    """The shape of `count` rows of each leaf of a spec, nested as columns are."""
+    if isinstance(spec, Mapping):
+        return {key: shapes(value, count) for key, value in spec.items()}
+    return torch.Size((count, *spec.shape))
+
+
+def name(path: tuple[str, ...]) -> str:
+    """A key as the user would write it."""
+    return repr(path[0] if len(path) == 1 else path)
