@@ -1,0 +1,164 @@
+"""Exploration: modules that perturb the actions of a policy, and a schedule for how much."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rl_specs import Bounded, Composite, Spec, Unbounded
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from .protocol import Policy
+
+Amount = float | Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Stays at `start` for `delay` frames, moves to `end` over `frames` more, and stays there."""
+
+    start: float
+    end: float
+    frames: int
+    delay: int = 0
+
+    def __post_init__(self) -> None:
+        if self.frames < 0 or self.delay < 0:
+            raise ValueError(f"frames and delay cannot be negative, but are {self.frames} and {self.delay}.")
+
+    def __call__(self, frames: int) -> float:
+        if frames >= self.delay + self.frames:
+            return self.end
+        return self.start + (self.end - self.start) * max(frames - self.delay, 0) / max(self.frames, 1)
+
+
+class Explorer(nn.Module):
+    """Runs `policy` and perturbs its action, except in evaluation mode.
+
+    Without a policy, it perturbs the action that its input already holds. `amount` is a number or a
+    function of the frame count. That count is a buffer, so it reaches workers with the weights.
+    """
+
+    frames: Tensor
+
+    def __init__(self, policy: Policy | None, action_spec: Spec, amount: Amount) -> None:
+        super().__init__()
+        if not isinstance(action_spec, Spec):
+            raise TypeError(f"The second argument must be the env's action_spec, not {action_spec!r}.")
+        self.policy, self.action_spec, self.schedule = policy, action_spec, amount
+        self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
+
+    def set_frames(self, frames: int) -> None:
+        """Moves the schedule. The learner calls this, as only it knows the count over all workers."""
+        self.frames.fill_(frames)
+
+    @property
+    def amount(self) -> float:
+        """The schedule's present value."""
+        return self.schedule(int(self.frames)) if callable(self.schedule) else self.schedule
+
+    def forward(self, state: TensorDict) -> TensorDictBase:
+        return self.perturb(state, state if self.policy is None else self.policy(state))
+
+    def perturb(self, state: TensorDictBase, output: TensorDictBase) -> TensorDictBase:
+        """Replaces `action` in the `output` that a policy gave for `state`."""
+        if not self.training:
+            return output
+        device = state["is_init"].device
+        if self.action_spec.device != device:
+            self.action_spec = self.action_spec.to(device)
+        output.pop("log_prob", None)  # It is not that of the behaviour.
+        return output.set("action", self._explore(state, output))
+
+    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> Any:
+        raise NotImplementedError
+
+
+class EpsilonGreedy(Explorer):
+    """With probability `epsilon`, takes a uniformly random action among those that `action_mask` allows.
+
+    Each env tosses one coin. With `per_agent`, each row of each action entry tosses its own.
+    """
+
+    def __init__(
+        self, policy: Policy | None, action_spec: Spec, epsilon: Amount = 0.1, *, per_agent: bool = False
+    ) -> None:
+        super().__init__(policy, action_spec, epsilon)
+        self.per_agent = per_agent
+        if not 0 <= self.amount <= 1:
+            raise ValueError(f"epsilon must lie between 0 and 1, but is {self.amount}.")
+
+    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> Any:
+        spec, epsilon = self.action_spec, self.amount
+        shared = torch.rand(state.shape, device=spec.device) < epsilon
+
+        def choose(action: Any, random: Any) -> Any:
+            if isinstance(action, TensorDictBase):
+                return action.apply(choose, random)
+            coin = shared
+            if self.per_agent:
+                coin = torch.rand(action.shape[: state.batch_dims + 1], device=spec.device) < epsilon
+            coin = coin.view(*coin.shape, *[1] * (action.dim() - coin.dim()))
+            return torch.where(coin, random.to(action.dtype), action)
+
+        return choose(output["action"], spec.rand(state.shape, mask=state.get("action_mask", None)))
+
+
+class GaussianNoise(Explorer):
+    """Adds normal noise to continuous actions and clips them. Other entries of a Composite are kept.
+
+    `sigma` is in units of half the action's range, or of the action itself where the range is infinite.
+    """
+
+    def __init__(self, policy: Policy | None, action_spec: Spec, sigma: Amount = 0.1) -> None:
+        super().__init__(policy, action_spec, sigma)
+        if not _continuous(action_spec):
+            raise ValueError(f"{action_spec} has no continuous entry to add noise to. Use EpsilonGreedy.")
+        if not self.amount >= 0:
+            raise ValueError(f"sigma cannot be negative, but is {self.amount}.")
+
+    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> Any:
+        sigma = self.amount
+        for path, spec in _continuous(self.action_spec):
+            action = output["action", *path]
+            noise = sigma * self._noise(state, output, path, torch.randn_like(action))
+            if isinstance(spec, Bounded):
+                half_range = ((spec.high - spec.low) / 2).nan_to_num(posinf=1.0)
+                output["action", *path] = (action + noise * half_range).clamp(spec.low, spec.high)
+            else:
+                output["action", *path] = action + noise
+        return output["action"]
+
+    def _noise(self, state: TensorDictBase, output: TensorDictBase, path: tuple, normal: Tensor) -> Tensor:
+        return normal
+
+
+class OrnsteinUhlenbeck(GaussianNoise):
+    """Noise that drifts: `x <- (1 - theta) x + normal`, scaled by `sigma` (Lillicrap et al., 2016).
+
+    `x` starts each episode at 0. It is carried from step to step as the entry `noise`, like any memory.
+    """
+
+    def __init__(
+        self, policy: Policy | None, action_spec: Spec, sigma: Amount = 0.2, theta: float = 0.15
+    ) -> None:
+        super().__init__(policy, action_spec, sigma)
+        if not 0 <= theta <= 1:
+            raise ValueError(f"theta must lie between 0 and 1, but is {theta}.")
+        self.theta = theta
+
+    def _noise(self, state: TensorDictBase, output: TensorDictBase, path: tuple, normal: Tensor) -> Tensor:
+        before = state.get(("noise", *path), None)
+        fresh = state["is_init"].view(*state.shape, *[1] * (normal.dim() - state.batch_dims))
+        before = torch.zeros_like(normal) if before is None else torch.where(fresh, 0.0, before)
+        after = (1 - self.theta) * before + normal
+        output["noise", *path], output["next", "noise", *path] = before, after
+        return after
+
+
+def _continuous(spec: Spec, path: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Spec]]:
+    """The continuous entries of a spec, with their keys."""
+    if isinstance(spec, Composite):
+        return [found for key, entry in spec.items() for found in _continuous(entry, (*path, key))]
+    return [(path, spec)] if isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point else []

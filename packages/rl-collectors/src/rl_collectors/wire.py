@@ -1,0 +1,62 @@
+"""Turns messages that hold tensors into bytes for a worker, and TensorDicts into savable trees."""
+
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+
+def encode(message: Any) -> bytes:
+    """A snapshot of `message`. Its tensors are decoded on the CPU."""
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5).dump(message)
+    return stream.getvalue()
+
+
+def decode(data: bytes | memoryview) -> Any:
+    """The inverse of `encode`. The result shares no memory with `data`."""
+    return pickle.loads(data)
+
+
+class _Pickler(pickle.Pickler):
+    # Torch pickles a tensor by writing an archive of its whole storage, which is many times slower.
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.layout is torch.strided and not value.is_quantized:
+            flat = value.detach().cpu().contiguous().as_strided((value.numel(),), (1,))
+            return _tensor, (
+                pickle.PickleBuffer(flat.view(torch.uint8).numpy()),
+                value.dtype,
+                (*value.shape,),
+            )
+        if type(value) is TensorDict:
+            return TensorDict, (dict(value.items()), tuple(value.batch_size))
+        return NotImplemented
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if not data:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(np.frombuffer(data, np.uint8)).view(dtype).view(shape)
+
+
+def to_tree(data: Any) -> Any:
+    """A copy of a TensorDict as plain dicts, lists and tensors. None stays None."""
+    if isinstance(data, TensorDictBase):
+        return {"batch_size": list(data.batch_size), "entries": {k: to_tree(v) for k, v in data.items()}}
+    if isinstance(data, Tensor):
+        return data.clone(memory_format=torch.contiguous_format)
+    if data is not None:
+        raise TypeError(f"Only tensors can be saved, but a rollout holds a {type(data).__name__}.")
+    return None
+
+
+def from_tree(tree: Any) -> Any:
+    """The inverse of `to_tree`."""
+    if isinstance(tree, Mapping):
+        return TensorDict({k: from_tree(v) for k, v in tree["entries"].items()}, tree["batch_size"])
+    return None if tree is None else tree.clone()

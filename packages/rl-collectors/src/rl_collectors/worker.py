@@ -1,0 +1,191 @@
+"""One env with the policy that acts in it. Every backend runs this same code."""
+
+import random
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from rl_envs import Env
+from rl_specs import Composite, Spec
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
+
+from .protocol import Policy, Reply, Request, Statistics, Weights
+from .weights import Packed
+from .wire import decode, encode
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that it takes to build a worker."""
+
+    make_env: Callable[[], Env]
+    make_policy: Callable[[], Policy | None]
+    policy_device: torch.device | str | None
+    seed: tuple[int, ...] | None
+    """The worker's number, its count of restarts and the collector's seed. None leaves the env as made."""
+    remote: bool
+    """Whether the worker has a process to itself, and with it the global generators."""
+
+
+class Description(NamedTuple):
+    num_envs: int
+    state_spec: Composite
+    action_spec: Spec
+    reward_spec: Spec
+    statistics: Statistics
+
+
+class Worker:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.version = 0
+        self.random_steps = 0
+        env_seed, action_seed, global_seed = np.random.SeedSequence(setup.seed).generate_state(3).tolist()
+        if setup.remote:
+            torch.set_num_threads(1)
+            torch.manual_seed(global_seed)
+            np.random.seed(global_seed)
+            random.seed(global_seed)
+        self.env = setup.make_env()
+        if not isinstance(self.env, Env):
+            raise TypeError(
+                f"make_env must return an rl_envs.Env, but returned a {type(self.env).__name__}. "
+                "rl_envs.wrap(env) adapts the envs of other libraries."
+            )
+        try:
+            if setup.seed is None:
+                action_seed = self.env.generator.initial_seed() + 1
+            else:
+                self.env.seed(env_seed)
+            self.generator = torch.Generator(self.env.device).manual_seed(action_seed)
+            self.use(setup.make_policy())
+        except BaseException:
+            self.env.close()
+            raise
+
+    def use(self, policy: Policy | None) -> None:
+        """Acts with `policy` from now on."""
+        if isinstance(policy, nn.Module) and self.setup.policy_device is not None:
+            policy.to(self.setup.policy_device)
+        self.policy = policy
+        device = self.setup.policy_device
+        self.act = None if policy is None else across_devices(policy, self.env.device, device)
+
+    def load(self, weights: Weights) -> None:
+        if weights.data is not None:
+            sent = decode(weights.data)
+            if isinstance(sent, Packed):
+                self.use(sent.unpack())
+            elif isinstance(self.policy, nn.Module):
+                self.policy.load_state_dict(sent)
+            else:
+                raise TypeError("make_policy must return an nn.Module, to take the policy's weights.")
+        self.version = weights.version
+
+    def describe(self) -> Description:
+        env = self.env
+        specs = (env.state_spec, env.action_spec, env.reward_spec)
+        state, action, reward = (spec.to("cpu") for spec in specs) if self.setup.remote else specs
+        return Description(env.num_envs, state, action, reward, env.statistics())
+
+    def collect(
+        self, steps: int, random_steps: int, first_id: int, statistics: Statistics
+    ) -> tuple[TensorDict, Statistics]:
+        """A stamped rollout that starts from `statistics`, and what it added to them."""
+        env = self.env
+        if statistics:
+            env.load_statistics(statistics)
+        self.random_steps = random_steps
+        rollout = env.rollout(steps, self._warm_up if random_steps and self.act is not None else self.act)
+        ids = np.arange(first_id, first_id + env.num_envs, dtype=np.int64)
+        stamps = np.empty((2, env.num_envs, steps), np.int64)
+        stamps[0], stamps[1] = ids[:, None], self.version
+        rollout.set("env_id", torch.from_numpy(stamps[0]).to(env.device))
+        rollout.set("policy_version", torch.from_numpy(stamps[1]).to(env.device))
+        if not statistics:
+            return rollout, {}
+        return rollout, {name: now.cpu() - statistics[name] for name, now in env.statistics().items()}
+
+    def _warm_up(self, state: TensorDict) -> TensorDictBase:
+        # The policy runs all the same, so that its memory goes on and all batches have the same keys.
+        assert self.act is not None
+        mask = state.get("action_mask", None)
+        output = self.act(state)
+        if self.random_steps > 0:
+            self.random_steps -= 1
+            output["action"] = self.env.action_spec.rand(state.shape, generator=self.generator, mask=mask)
+            if "log_prob" in output:
+                # It was that of another action. NaN fails loudly where a stale number would not.
+                output["log_prob"] = output["log_prob"] * torch.nan
+        return output
+
+    def statistics(self) -> Statistics:
+        return self.env.statistics()
+
+    def load_statistics(self, statistics: Statistics) -> None:
+        self.env.load_statistics(statistics)
+
+    def state_dict(self) -> dict[str, Any]:
+        generators = {name: generator.get_state() for name, generator in self._generators().items()}
+        return {"env": self.env.state_dict(), "generators": generators}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.env.load_state_dict(saved["env"])
+        for name, generator in self._generators().items():
+            if name in saved["generators"]:  # Absent if the state was saved on another kind of device.
+                generator.set_state(saved["generators"][name].cpu())
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        generators = {f"warm_up_{self.env.device.type}": self.generator}
+        if self.setup.remote:
+            generators["cpu"] = torch.default_generator
+            if torch.cuda.is_initialized():
+                generators |= {f"cuda_{i}": each for i, each in enumerate(torch.cuda.default_generators)}
+        return generators
+
+
+def device_of(policy: Policy | None) -> torch.device | None:
+    """Where a module's first parameter or buffer is. None if that cannot be told."""
+    tensors = chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
+    return next((tensor.device for tensor in tensors), None)
+
+
+def across_devices(policy: Policy, env_device: torch.device, device: torch.device | str | None) -> Policy:
+    """A policy for an env on `env_device`, which computes on `device` or else where its weights are."""
+    target = device_of(policy) if device is None else torch.empty(0, device=device).device
+    if target is None or target == env_device:
+        return policy
+    return lambda state: policy(state.to(target)).to(env_device)
+
+
+class Server:
+    """The worker's end of the protocol."""
+
+    def __init__(self) -> None:
+        self.worker: Worker | None = None
+
+    def handle(self, request: Request, weights: Weights | None) -> Reply:
+        if request.build is not None:
+            self.close()
+            self.worker = request.build()
+        assert self.worker is not None
+        if weights is not None:
+            self.worker.load(weights)
+        return Reply(getattr(self.worker, request.method)(*request.args), self.worker.version)
+
+    def answer(self, request: Request, weights: Weights | None) -> bytes:
+        """`handle` for a worker in another process: the reply is encoded, and so is a failure."""
+        try:
+            return encode(self.handle(request, weights))
+        except Exception:
+            return encode(Reply(None, None, traceback.format_exc()))
+
+    def close(self) -> None:
+        worker, self.worker = self.worker, None
+        if worker is not None:
+            worker.env.close()
