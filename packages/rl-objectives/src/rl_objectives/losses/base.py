@@ -1,0 +1,92 @@
+"""What every loss shares: its options, its result and its reduction."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from ..nn import Target, masked
+from .steps import Keys, Steps
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """`loss` is what to minimise. `metrics` are detached scalars; `priority` is detached and per step."""
+
+    loss: Tensor
+    metrics: dict[str, Tensor]
+    priority: Tensor | None = None
+
+    def __add__(self, other: "LossOutput") -> "LossOutput":
+        priority = other.priority if self.priority is None else self.priority
+        return LossOutput(self.loss + other.loss, {**self.metrics, **other.metrics}, priority)
+
+
+class Loss(nn.Module):
+    """A loss over a TensorDict with any number of batch dimensions, which it never changes.
+
+    Each step's loss is multiplied by its `weight`, and is 0 where `mask` is false. `reduction="mean"` divides
+    their sum by the number of valid steps.
+    """
+
+    def __init__(self, *, keys: Keys | None = None, reduction: Reduction = "mean") -> None:
+        super().__init__()
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"Unknown reduction {reduction!r}. Choose from 'mean', 'sum' and 'none'.")
+        self.keys, self.reduction = keys or Keys(), reduction
+
+    def update_targets(self, tau: float = 1.0) -> None:
+        """Moves each target network a share `tau` of the way to its online network."""
+        for child in self.children():
+            if isinstance(child, Target):
+                child.update(tau)
+
+    def _output(
+        self, steps: Steps, name: str, loss: Tensor, priority: Tensor | None = None, **metrics: Tensor
+    ) -> LossOutput:
+        """Reduces a per-step loss, reported as the metric `name`. Per-step metrics are averaged."""
+        if steps.weight is not None:
+            loss = loss * steps.weight
+        reduced = mean = steps.mean(loss)
+        if self.reduction != "mean":
+            reduced = steps.valid(loss) if self.reduction == "none" else steps.valid(loss).sum()
+        report = {name: mean.detach()}
+        for metric, value in metrics.items():
+            report[metric] = steps.mean(value.detach()) if value.ndim else value.detach()
+        return LossOutput(reduced, report, None if priority is None else steps.valid(priority.detach()))
+
+
+class ActorCriticLoss(Loss):
+    """The sum of an actor term and a critic term, which can also be computed apart."""
+
+    def forward(self, batch: TensorDictBase) -> LossOutput:
+        steps = Steps(batch, self.keys)
+        return self._critic_term(steps) + self._actor_term(steps)
+
+    def actor_loss(self, batch: TensorDictBase) -> LossOutput:
+        """The actor's term, and the temperature's if there is one. The critic gets no gradient from it."""
+        return self._actor_term(Steps(batch, self.keys))
+
+    def critic_loss(self, batch: TensorDictBase) -> LossOutput:
+        """The critic's term. The actor gets no gradient from it."""
+        return self._critic_term(Steps(batch, self.keys))
+
+    def _actor_term(self, steps: Steps) -> LossOutput:
+        raise NotImplementedError
+
+    def _critic_term(self, steps: Steps) -> LossOutput:
+        raise NotImplementedError
+
+
+def policy(actor: nn.Module, steps: Steps, *, following: bool = False) -> Any:
+    """The actor's distribution over the legal actions, at this step or the following one."""
+    return masked(actor(steps.observation(following=following)), steps.action_mask(following=following))
+
+
+def require_gamma(gamma: float) -> float:
+    if not 0 <= gamma <= 1:
+        raise ValueError(f"gamma is {gamma}, but must be between 0 and 1.")
+    return gamma

@@ -1,0 +1,228 @@
+"""Policy-gradient losses. They share the entropy bonus and the value term, and differ in the surrogate."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from ..functional import (
+    clipped_surrogate,
+    clipped_value_loss,
+    gae,
+    kl_surrogate,
+    sampled_kl,
+    standardize,
+    vtrace,
+)
+from ..shapes import per_step
+from .base import ActorCriticLoss, LossOutput, policy, require_gamma
+from .steps import Keys, Steps
+
+
+def _state_value(critic: nn.Module, steps: Steps, *, following: bool = False) -> Tensor:
+    return per_step("The critic's output", critic(steps.critic_observation(following=following)), steps.shape)
+
+
+def _outcomes(steps: Steps, critic: nn.Module, value: Tensor) -> tuple[Tensor, ...]:
+    """The first five arguments of `gae` and `vtrace`."""
+    keys, next_value = steps.keys, _state_value(critic, steps, following=True)
+    flags = steps.scalar(keys.terminated), steps.scalar(keys.truncated)
+    return steps.scalar(keys.reward), value, next_value, *flags
+
+
+@torch.no_grad()
+def with_advantage(
+    rollout: TensorDictBase,
+    critic: nn.Module,
+    *,
+    gamma: float = 0.99,
+    lmbda: float = 0.95,
+    keys: Keys | None = None,
+) -> TensorDictBase:
+    """A shallow copy of a `[..., time]` rollout with GAE's `advantage` and `value_target`, and `value`."""
+    keys = keys or Keys()
+    steps = Steps(rollout, keys)
+    value = _state_value(critic, steps)
+    advantage, target = gae(*_outcomes(steps, critic, value), require_gamma(gamma), lmbda, mask=steps.mask)
+    return rollout.copy().set(keys.advantage, advantage).set(keys.value_target, target).set(keys.value, value)
+
+
+class _PolicyGradientLoss(ActorCriticLoss):
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module | None = None,
+        *,
+        entropy_coef: float = 0.0,
+        value_coef: float = 0.5,
+        normalize_advantage: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.actor, self.critic = actor, critic
+        self.entropy_coef, self.value_coef = entropy_coef, value_coef
+        self.normalize_advantage = normalize_advantage
+
+    def forward(self, batch: TensorDictBase) -> LossOutput:
+        return self.actor_loss(batch) if self.critic is None else super().forward(batch)
+
+    def _require_critic(self) -> nn.Module:
+        if self.critic is None:
+            raise ValueError(f"This {type(self).__name__} was built without a critic.")
+        return self.critic
+
+    def _score(self, steps: Steps) -> tuple[Tensor, Tensor]:
+        """The log-probability of the batch's actions, and the policy's entropy."""
+        distribution = policy(self.actor, steps)
+        log_prob = per_step("The actor's log_prob", distribution.log_prob(steps.action()), steps.shape)
+        try:
+            # Without a bonus the entropy is only a metric, and needs no graph.
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.entropy_coef != 0):
+                return log_prob, per_step("The actor's entropy", distribution.entropy(), steps.shape)
+        except NotImplementedError:  # torch's transformed distributions have no closed form.
+            if self.entropy_coef == 0:
+                return log_prob, -log_prob
+            return log_prob, -distribution.log_prob(distribution.rsample())
+
+    def _advantage(self, steps: Steps) -> Tensor:
+        return steps.scalar(self.keys.advantage)
+
+    def _surrogate(
+        self, steps: Steps, log_prob: Tensor, advantage: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return log_prob * -advantage, {}
+
+    def _value_error(self, steps: Steps, value: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.mse_loss(value, target.to(value.dtype), reduction="none")
+
+    def _improve(self, steps: Steps, log_prob: Tensor, entropy: Tensor, advantage: Tensor) -> LossOutput:
+        if self.normalize_advantage:
+            advantage = standardize(advantage, steps.mask)
+        loss, metrics = self._surrogate(steps, log_prob, advantage)
+        if self.entropy_coef:
+            loss = loss.sub(entropy, alpha=self.entropy_coef)
+        priority = advantage.abs() if self.critic is None else None
+        return self._output(steps, "actor_loss", loss, priority, entropy=entropy, **metrics)
+
+    def _regress(self, steps: Steps, value: Tensor, target: Tensor) -> LossOutput:
+        loss = self.value_coef * self._value_error(steps, value, target)
+        return self._output(steps, "critic_loss", loss, (value.detach() - target).abs())
+
+    def _actor_term(self, steps: Steps) -> LossOutput:
+        return self._improve(steps, *self._score(steps), self._advantage(steps))
+
+    def _critic_term(self, steps: Steps) -> LossOutput:
+        value = _state_value(self._require_critic(), steps)
+        return self._regress(steps, value, steps.scalar(self.keys.value_target))
+
+
+class A2CLoss(_PolicyGradientLoss):
+    """Advantage actor-critic (Mnih et al., 2016). Reads `advantage` and `value_target`."""
+
+
+class ReinforceLoss(_PolicyGradientLoss):
+    """REINFORCE (Williams, 1992). Reads the return from `value_target`; a critic serves as its baseline."""
+
+    def _advantage(self, steps: Steps) -> Tensor:
+        returns = steps.scalar(self.keys.value_target)
+        if self.critic is None:
+            return returns
+        with torch.no_grad():
+            return returns - _state_value(self.critic, steps)
+
+
+class PPOLoss(_PolicyGradientLoss):
+    """Proximal policy optimisation (Schulman et al., 2017). Reads `log_prob`, `advantage` and `value_target`.
+
+    With `kl_target`, a KL penalty takes the place of clipping: call `adapt_kl` once for each rollout.
+    `value_clip` also reads `value`, the critic's output at collection.
+    """
+
+    kl_coef: Tensor
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module | None = None,
+        *,
+        clip: float = 0.2,
+        value_clip: float | None = None,
+        kl_target: float | None = None,
+        kl_coef: float = 1.0,
+        normalize_advantage: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor, critic, normalize_advantage=normalize_advantage, **options)
+        for name, limit in {"clip": clip, "value_clip": value_clip, "kl_target": kl_target}.items():
+            if limit is not None and limit <= 0:
+                raise ValueError(f"{name} is {limit}, but must be positive.")
+        self.clip, self.value_clip, self.kl_target = clip, value_clip, kl_target
+        self.register_buffer("kl_coef", torch.tensor(float(kl_coef)))
+
+    def adapt_kl(self, kl: Tensor | float) -> None:
+        """Doubles the penalty if the `kl` metric is over 1.5 times the target; halves it if as far under."""
+        if self.kl_target is None:
+            raise ValueError("This PPOLoss clips, and has no penalty to adapt. Build it with kl_target.")
+        excess = torch.as_tensor(kl, device=self.kl_coef.device) / self.kl_target
+        factor = torch.where(excess > 1.5, 2.0, torch.where(excess < 1 / 1.5, 0.5, 1.0))
+        # Bounded, so that it can come back after a long stretch on one side of the target.
+        self.kl_coef.mul_(factor).clamp_(1e-4, 1e4)
+
+    def _surrogate(
+        self, steps: Steps, log_prob: Tensor, advantage: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        log_ratio = log_prob - steps.scalar(self.keys.log_prob)
+        moved = log_ratio.detach()
+        kl = sampled_kl(moved)
+        if self.kl_target is not None:
+            coef = self.kl_coef.clone()
+            return kl_surrogate(log_ratio, advantage, coef=coef), {"kl": kl, "kl_coef": coef}
+        clipped = moved.expm1().abs_().gt_(self.clip)
+        return clipped_surrogate(log_ratio, advantage, clip=self.clip), {"kl": kl, "clip_fraction": clipped}
+
+    def _value_error(self, steps: Steps, value: Tensor, target: Tensor) -> Tensor:
+        if self.value_clip is None:
+            return super()._value_error(steps, value, target)
+        return clipped_value_loss(value, steps.scalar(self.keys.value), target, clip=self.value_clip)
+
+
+class ImpalaLoss(_PolicyGradientLoss):
+    """Actor-critic with V-trace (Espeholt et al., 2018) on `[..., time]` rollouts of an older policy."""
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module,
+        *,
+        gamma: float = 0.99,
+        lmbda: float = 1.0,
+        max_rho: float = 1.0,
+        max_c: float = 1.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor, critic, **options)
+        self.gamma, self.lmbda, self.max_rho, self.max_c = require_gamma(gamma), lmbda, max_rho, max_c
+
+    def _terms(self, steps: Steps) -> tuple[LossOutput, LossOutput]:
+        """Both terms at once, since V-trace needs both networks for either."""
+        critic = self._require_critic()
+        (log_prob, entropy), value = self._score(steps), _state_value(critic, steps)
+        with torch.no_grad():
+            reward, _, next_value, terminated, truncated = _outcomes(steps, critic, value)
+            log_ratio = log_prob - steps.scalar(self.keys.log_prob)
+            advantage, target = vtrace(
+                reward, value, next_value, terminated, truncated, log_ratio, self.gamma, self.lmbda,
+                max_rho=self.max_rho, max_c=self.max_c, mask=steps.mask,
+            )  # fmt: skip
+        return self._improve(steps, log_prob, entropy, advantage), self._regress(steps, value, target)
+
+    def forward(self, batch: TensorDictBase) -> LossOutput:
+        actor_term, critic_term = self._terms(Steps(batch, self.keys))
+        return critic_term + actor_term
+
+    def _actor_term(self, steps: Steps) -> LossOutput:
+        return self._terms(steps)[0]
+
+    def _critic_term(self, steps: Steps) -> LossOutput:
+        return self._terms(steps)[1]

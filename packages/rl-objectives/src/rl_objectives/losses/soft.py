@@ -1,0 +1,177 @@
+"""Maximum-entropy losses: SAC and the algorithms that change how its critics are combined."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..functional import quantile_loss
+from ..nn import Categorical, MultiCategorical
+from ..nn.composite import sum_heads, weighted_parts
+from ..shapes import align, per_step
+from .base import LossOutput, policy
+from .critics import ActionCriticLoss, Critic
+from .steps import Steps
+
+_DISCRETE = (Categorical, MultiCategorical)
+
+
+class SACLoss(ActionCriticLoss):
+    """Soft actor-critic (Haarnoja et al., 2018), for continuous, Gumbel-softmax and composite policies.
+
+    The temperature starts at `alpha`, and `log_alpha` learns to hold the entropy at a target. The continuous
+    heads' target is `target_entropy` in all, by default -1 for each dimension. A discrete head's is
+    `target_entropy_ratio` times the log of its number of legal actions, so it can be met under any mask.
+    """
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: Critic,
+        *,
+        alpha: float = 1.0,
+        learn_alpha: bool = True,
+        target_entropy: float | None = None,
+        target_entropy_ratio: float = 0.5,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor, critic, **options)
+        if alpha < 0 or (alpha == 0 and learn_alpha):
+            raise ValueError(f"alpha is {alpha}, but must be positive, or 0 with learn_alpha=False.")
+        if not 0 <= target_entropy_ratio <= 1:
+            raise ValueError(f"target_entropy_ratio is {target_entropy_ratio}, but must be between 0 and 1.")
+        self.learn_alpha = learn_alpha
+        self.target_entropy, self.target_entropy_ratio = target_entropy, target_entropy_ratio
+        log_alpha = torch.tensor(math.log(alpha) if alpha else -math.inf)
+        self.log_alpha = nn.Parameter(log_alpha, requires_grad=learn_alpha)
+
+    @property
+    def alpha(self) -> Tensor:
+        """The temperature, detached."""
+        return self.log_alpha.detach().exp()
+
+    def _draw(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
+        """The policy, an action from it, and its entropy: exact for discrete heads, else from that action."""
+        distribution = policy(self.actor, steps, following=following)
+        action = distribution.rsample()
+        terms = [
+            (weight, head.entropy()) if isinstance(head, _DISCRETE) else (-weight, head.log_prob(part))
+            for weight, head, part in weighted_parts(distribution, action)
+        ]
+        return distribution, action, per_step("The actor's log_prob", sum_heads(terms), steps.shape)
+
+    def _entropy_goal(self, steps: Steps, distribution: Any, action: Any) -> Tensor | float:
+        discrete: Tensor | float = 0.0
+        dimensions = 0.0
+        for weight, head, part in weighted_parts(distribution, action):
+            if isinstance(head, _DISCRETE):
+                discrete = discrete + weight * self.target_entropy_ratio * head.max_entropy()
+            else:
+                dimensions += weight * math.prod(part.shape[len(steps.shape) :])
+        return discrete + (
+            self.target_entropy if dimensions and self.target_entropy is not None else -dimensions
+        )
+
+    def _target_estimate(self, values: Tensor) -> Tensor:
+        """What the ensemble's values of the next action amount to."""
+        return values.amin(0)
+
+    def _actor_estimate(self, values: Tensor) -> Tensor:
+        """What the actor maximises, beside its entropy."""
+        return values.min(0).values
+
+    def _next_value(self, steps: Steps) -> Tensor:
+        _, action, entropy = self._draw(steps, following=True)
+        value = self._target_estimate(self._target_values(steps, action))
+        return torch.addcmul(value, self.alpha, align(entropy, value))
+
+    def _improve(
+        self, steps: Steps, distribution: Any, action: Any, entropy: Tensor, value: Tensor
+    ) -> LossOutput:
+        alpha = self.alpha
+        loss = -torch.addcmul(value, alpha, entropy)
+        if self.learn_alpha:
+            surplus = entropy.detach() - self._entropy_goal(steps, distribution, action)
+            loss = torch.addcmul(loss, self.log_alpha, surplus)
+        return self._output(steps, "actor_loss", loss, entropy=entropy, alpha=alpha)
+
+    def _actor_term(self, steps: Steps) -> LossOutput:
+        distribution, action, entropy = self._draw(steps)
+        value = self._actor_estimate(self._judge(steps, action))
+        return self._improve(steps, distribution, action, entropy, value)
+
+
+class DiscreteSACLoss(SACLoss):
+    """SAC with exact expectations over a categorical policy (Christodoulou, 2019).
+
+    The critic maps an observation to `[ensemble, *batch, actions]`.
+    """
+
+    _per_step = "actions"
+
+    def _expectation(
+        self, steps: Steps, values: Tensor, *, following: bool = False
+    ) -> tuple[Categorical, Tensor]:
+        """The policy, and its expectation of the lowest of the critics' `values`."""
+        distribution = Categorical(policy(self.actor, steps, following=following).logits)
+        lowest = values.amin(0)
+        probs = per_step("The actor's logits", distribution.probs, lowest.shape)
+        return distribution, (probs * lowest).sum(-1)
+
+    def _next_value(self, steps: Steps) -> Tensor:
+        distribution, value = self._expectation(steps, self._target_values(steps), following=True)
+        return torch.addcmul(value, self.alpha, distribution.entropy())
+
+    def _taken_values(self, steps: Steps) -> Tensor:
+        values = self._ensemble(self.critic(steps.critic_observation()), steps.shape)
+        index = steps.chosen(values.shape[-1]).expand(values.shape[:-1]).unsqueeze(-1)
+        return values.gather(-1, index).squeeze(-1)
+
+    def _actor_term(self, steps: Steps) -> LossOutput:
+        with torch.no_grad():
+            values = self._ensemble(self.critic(steps.critic_observation()), steps.shape)
+        distribution, value = self._expectation(steps, values)
+        return self._improve(steps, distribution, None, distribution.entropy(), value)
+
+
+class REDQLoss(SACLoss):
+    """REDQ (Chen et al., 2021): the target is the lowest of a random `subset` of a large ensemble."""
+
+    def __init__(self, actor: nn.Module, critic: Critic, *, subset: int = 2, **options: Any) -> None:
+        super().__init__(actor, critic, **options)
+        self.subset = subset
+
+    def _target_estimate(self, values: Tensor) -> Tensor:
+        if not 1 <= self.subset <= len(values):
+            raise ValueError(f"subset is {self.subset}, but the ensemble has {len(values)} critics.")
+        return values[torch.randperm(len(values), device=values.device)[: self.subset]].amin(0)
+
+    def _actor_estimate(self, values: Tensor) -> Tensor:
+        return values.mean(0)
+
+
+class TQCLoss(SACLoss):
+    """Truncated quantile critics (Kuznetsov et al., 2020), giving `[ensemble, *batch, quantiles]`.
+
+    The target pools all critics' quantiles, and leaves out the highest: `dropped` for each critic.
+    """
+
+    _per_step = "quantiles"
+
+    def __init__(self, actor: nn.Module, critic: Critic, *, dropped: int = 2, **options: Any) -> None:
+        super().__init__(actor, critic, **options)
+        self.dropped = dropped
+
+    def _target_estimate(self, values: Tensor) -> Tensor:
+        if not 0 <= self.dropped < values.shape[-1]:
+            raise ValueError(f"dropped is {self.dropped}, but each critic has {values.shape[-1]} quantiles.")
+        pooled = values.movedim(0, -2).flatten(-2).sort(-1).values
+        return pooled[..., : len(values) * (values.shape[-1] - self.dropped)]
+
+    def _actor_estimate(self, values: Tensor) -> Tensor:
+        return values.mean((0, -1))
+
+    def _regress(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
+        loss = quantile_loss(values, target.to(values.dtype).expand(len(values), *target.shape)).mean(0)
+        return self._output(steps, "critic_loss", loss, loss, q=self._actor_estimate(values.detach()))

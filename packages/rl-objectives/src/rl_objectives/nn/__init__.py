@@ -1,0 +1,45 @@
+"""Networks and action distributions."""
+
+from .composite import Composite, masked
+from .continuous import Delta, Normal, TanhNormal, TruncatedNormal
+from .discrete import Categorical, GumbelSoftmax, MultiCategorical, OneHot, Ordinal
+from .distribution import Distribution
+from .encoders import ConvNet, ImpalaResNet, MultiInput
+from .memory import GRU, LSTM, Memory, Transformer
+from .mlp import MLP, QHead, SimBa, init_orthogonal
+from .noise import GSDE, ConsistentDropout, NoisyLinear, resample_noise
+from .normalization import BatchRenorm, RunningMoments
+from .target import Target
+
+__all__ = [
+    "GRU",
+    "GSDE",
+    "LSTM",
+    "MLP",
+    "BatchRenorm",
+    "Categorical",
+    "Composite",
+    "ConsistentDropout",
+    "ConvNet",
+    "Delta",
+    "Distribution",
+    "GumbelSoftmax",
+    "ImpalaResNet",
+    "Memory",
+    "MultiCategorical",
+    "MultiInput",
+    "NoisyLinear",
+    "Normal",
+    "OneHot",
+    "Ordinal",
+    "QHead",
+    "RunningMoments",
+    "SimBa",
+    "TanhNormal",
+    "Target",
+    "Transformer",
+    "TruncatedNormal",
+    "init_orthogonal",
+    "masked",
+    "resample_noise",
+]
