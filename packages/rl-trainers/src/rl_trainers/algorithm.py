@@ -1,0 +1,79 @@
+"""All that the trainer knows of an algorithm and of where its data comes from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from .config import Config
+from .optimizer import Optimizer
+
+Metrics = dict[str, Tensor]
+
+
+class Source(Protocol):
+    """A stream of batches that can stop and go on: fresh rollouts, replay, a dataset."""
+
+    steps: int
+    """Progress, in the unit of the `steps` setting."""
+    finished: list[tuple[float, int]]
+    """Return and length of each episode that ended in the last `advance`."""
+
+    def advance(self) -> Iterator[TensorDict]:
+        """Takes some steps and yields the batches to learn from, if any."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Algorithm(nn.Module, ABC):
+    """Networks and their update, built from a config alone."""
+
+    Config: ClassVar[type[Config]]
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.updates = 0
+        """Gradient steps so far, counted by the trainer."""
+
+    @abstractmethod
+    def source(self) -> Source:
+        """Opens the data to learn from."""
+
+    @abstractmethod
+    def update(self, batch: TensorDict) -> Iterator[Metrics]:
+        """Learns from one batch, yielding the scalar metrics of each gradient step."""
+
+    @abstractmethod
+    def policy(self) -> nn.Module:
+        """A snapshot of what was learned, without exploration."""
+
+    @abstractmethod
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        """The return of each of `episodes` episodes. Changes nothing."""
+
+    def optimizers(self) -> dict[str, Optimizer]:
+        """Every attribute of this module and its parts that is an `Optimizer`."""
+        return {
+            f"{path}.{name}".lstrip("."): value
+            for path, module in self.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Optimizer)
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers().items()}
+        return {"weights": self.state_dict(), "optimizers": optimizers, "updates": self.updates}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.load_state_dict(snapshot["weights"])
+        for name, optimizer in self.optimizers().items():
+            optimizer.load_state_dict(snapshot["optimizers"][name])
+        self.updates = snapshot["updates"]

@@ -1,0 +1,1 @@
+"""One file for each algorithm, over one file for each family's update."""

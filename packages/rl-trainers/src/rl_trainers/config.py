@@ -1,0 +1,61 @@
+"""The settings that every run has, and the value types that algorithms declare theirs with.
+
+A config is a frozen dataclass that validates itself. The string under a field is its line in `--help`.
+"""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+_Number = BeforeValidator(_refuse_bool)
+Count = Annotated[int, Field(ge=0, le=10**15), _Number]
+Size = Annotated[int, Field(ge=1, le=10**6), _Number]
+Width = Annotated[int, Field(ge=1, le=2**15), _Number]
+Real = Annotated[float, _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+NonNegative = Annotated[float, Field(ge=0), _Number]
+Fraction = Annotated[float, Field(ge=0, le=1), _Number]
+
+
+@dataclass(
+    frozen=True,
+    kw_only=True,
+    config=ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True),
+)
+class Config:
+    """What the trainer itself reads."""
+
+    steps: Count = 100_000
+    """Steps to train for, summed over all envs and rounded up to a whole rollout."""
+    seed: Annotated[int, Field(ge=0, lt=2**32), _Number] = 0
+    """The same seed gives the same run."""
+    device: str = "cpu"
+    """Where the networks live: cpu, cuda, cuda:1, ..."""
+    threads: Annotated[int, Field(ge=1, le=1024), _Number] = 1
+    """Threads for torch. Small networks are fastest on one."""
+    log_every: Size = 1000
+    """Steps between rows of metrics.csv."""
+    checkpoint_seconds: Positive = 60.0
+    """Seconds of training between checkpoints."""
+    eval_every: Count = 0
+    """Steps between evaluations during training; 0 for none."""
+    eval_episodes: Size = 10
+    """Episodes in one evaluation."""
+
+
+def describe(config_type: type[Config]) -> dict[str, tuple[Any, str]]:
+    """Each setting's field and help line. A field that only changes a default keeps its parent's line."""
+    described: dict[str, tuple[Any, str]] = {}
+    for cls in reversed(config_type.__mro__):
+        for name, field in vars(cls).get("__pydantic_fields__", {}).items():
+            inherited = described.get(name, (None, ""))[1]
+            described[name] = (field, field.description or inherited)
+    return described

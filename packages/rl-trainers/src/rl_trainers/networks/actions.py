@@ -1,0 +1,212 @@
+"""Any action spec as networks see it: one block of real numbers in [-1, 1], and a list of finite choices.
+
+A network's action is a tensor if only one of the two is present, and else `{"real": ..., "choice": ...}`.
+The three classes differ in how they write the choices.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rl_objectives.nn import Categorical, Composite, Distribution, GumbelSoftmax, MultiCategorical
+from rl_specs import Bounded, OneHot, Spec
+
+from .leaves import category_counts, leaves, pick
+
+
+class Actions(nn.Module):
+    """Choices as indices: a scalar for one choice, else a vector."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        found = leaves(spec, "action")
+        self._real_leaves = [(path, leaf) for path, leaf in found if not category_counts(leaf)]
+        self._choice_leaves = [(path, leaf) for path, leaf in found if category_counts(leaf)]
+        self._real_widths = [leaf.shape.numel() for _, leaf in self._real_leaves]
+        self._choice_widths = [len(category_counts(leaf)) for _, leaf in self._choice_leaves]
+        self.reals = sum(self._real_widths)
+        self.counts = [count for _, leaf in self._choice_leaves for count in category_counts(leaf)]
+        self.logits = sum(self.counts)
+        low, high = torch.cat([torch.empty(2, 0), *(_bounds(leaf) for _, leaf in self._real_leaves)], 1)
+        finite = (high - low).isfinite()
+        self.bounded = bool(finite.all())
+        centre, radius = (
+            torch.where(finite, (high + low) / 2, 0.0),
+            torch.where(finite, (high - low) / 2, 1.0),
+        )
+        for name, value in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
+            self.register_buffer(name, value.clone(), persistent=False)
+
+    def distribution(self, real: Distribution | None, logits: Tensor) -> Distribution:
+        """The distribution of whole actions, from that of the real block and the logits of the choices."""
+        if not self.counts:
+            assert real is not None
+            return real
+        choice = self._choose(logits)
+        return choice if real is None else Composite({"real": real, "choice": choice})
+
+    def to_env(self, action: Any) -> Any:
+        """The env's form of a network's action, held within the env's bounds."""
+        real, choice = self._apart(action)
+        entries = {}
+        if real is not None:
+            real = torch.addcmul(self.centre, real, self.radius).clamp(self.low, self.high)
+            for (path, leaf), part in zip(self._real_leaves, _split(real, self._real_widths), strict=True):
+                entries[path] = _shaped(part if leaf.dtype.is_floating_point else part.round(), leaf)
+        if choice is not None:
+            parts = _split(self._to_indices(choice), self._choice_widths)
+            for (path, leaf), part in zip(self._choice_leaves, parts, strict=True):
+                hot = isinstance(leaf, OneHot)
+                entries[path] = _shaped(_one_hot(part, category_counts(leaf)) if hot else part, leaf)
+        if () in entries:
+            return entries[()]
+        path, leaf = (self._real_leaves + self._choice_leaves)[0]
+        return TensorDict(entries, entries[path].shape[: entries[path].ndim - len(leaf.shape)])
+
+    def from_env(self, action: Any) -> Any:
+        """The inverse of `to_env`."""
+        real = choice = None
+        if self.reals:
+            flat = _joined([_flat(pick(action, path), leaf).float() for path, leaf in self._real_leaves])
+            # Where the bounds coincide, the only action there is counts as 0.
+            real = (flat - self.centre) / self.radius.clamp(min=1e-30)
+        if self.counts:
+            indices = [_indices(pick(action, path), leaf) for path, leaf in self._choice_leaves]
+            choice = self._from_indices(_joined(indices))
+        return choice if real is None else real if choice is None else {"real": real, "choice": choice}
+
+    def legal(self, mask: Any) -> Any:
+        """The env's action mask as the distribution takes it. Choices that it leaves out are all legal."""
+        if mask is None:
+            return None
+        given = [pick(mask, path) for path, _ in self._choice_leaves]
+        present, leaf = next(
+            (part, leaf)
+            for part, (_, leaf) in zip(given, self._choice_leaves, strict=True)
+            if part is not None
+        )
+        batch = _mask_batch(present, sum(category_counts(leaf)))
+        parts = [
+            present.new_ones(*batch, sum(category_counts(leaf))) if part is None else part.reshape(*batch, -1)
+            for part, (_, leaf) in zip(given, self._choice_leaves, strict=True)
+        ]
+        return {"choice": _joined(parts)} if self.reals else _joined(parts)
+
+    def _apart(self, action: Any) -> tuple[Tensor | None, Tensor | None]:
+        if self.reals and self.counts:
+            return action["real"], action["choice"]
+        return (action, None) if self.reals else (None, action)
+
+    def _choose(self, logits: Tensor) -> Distribution:
+        return Categorical(logits) if len(self.counts) == 1 else MultiCategorical(logits, self.counts)
+
+    def _to_indices(self, choice: Tensor) -> Tensor:
+        return choice.unsqueeze(-1) if len(self.counts) == 1 else choice
+
+    def _from_indices(self, indices: Tensor) -> Tensor:
+        return indices.squeeze(-1) if len(self.counts) == 1 else indices
+
+
+class RelaxedActions(Actions):
+    """Choices as one-hot codes side by side, which gradients from a critic flow through."""
+
+    def _choose(self, logits: Tensor) -> Distribution:
+        return GumbelSoftmax(logits, counts=self.counts)
+
+    def _to_indices(self, choice: Tensor) -> Tensor:
+        return _largest(choice, self.counts)
+
+    def _from_indices(self, indices: Tensor) -> Tensor:
+        return _one_hot(indices, self.counts).float()
+
+
+class JointActions(Actions):
+    """Each combination of the choices as one index, for networks with an output for every action."""
+
+    LIMIT = 4096
+    combinations: Tensor
+    strides: Tensor
+    columns: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        counts = torch.tensor(self.counts)
+        self.logits = math.prod(self.counts)
+        strides = self.logits // counts.cumprod(0)
+        combinations = torch.arange(self.logits).unsqueeze(-1) // strides % counts
+        self.register_buffer("strides", strides, persistent=False)
+        self.register_buffer("combinations", combinations, persistent=False)
+        self.register_buffer("columns", combinations + counts.cumsum(0) - counts, persistent=False)
+
+    @classmethod
+    def obstacle(cls, spec: Spec) -> str | None:
+        """What keeps `spec` from being listed action by action, if anything."""
+        actions = Actions(spec)
+        if actions.reals:
+            return "has continuous actions"
+        if len(actions.counts) > 1 and math.prod(actions.counts) > cls.LIMIT:
+            return f"has more than {cls.LIMIT:,} combinations of choices"
+        return None
+
+    def legal(self, mask: Any) -> Any:
+        flat = super().legal(mask)
+        return flat if flat is None or len(self.counts) == 1 else flat[..., self.columns].all(-1)
+
+    def _choose(self, logits: Tensor) -> Distribution:
+        return Categorical(logits)
+
+    def _to_indices(self, choice: Tensor) -> Tensor:
+        return self.combinations[choice]
+
+    def _from_indices(self, indices: Tensor) -> Tensor:
+        return (indices * self.strides).sum(-1)
+
+
+def _bounds(leaf: Spec) -> Tensor:
+    if isinstance(leaf, Bounded):
+        return torch.stack((leaf.low.flatten(), leaf.high.flatten())).float().cpu()
+    return torch.tensor([[-math.inf], [math.inf]]).expand(2, leaf.shape.numel())
+
+
+def _flat(value: Tensor, leaf: Spec) -> Tensor:
+    return value.reshape(*value.shape[: value.ndim - len(leaf.shape)], leaf.shape.numel())
+
+
+def _shaped(flat: Tensor, leaf: Any) -> Tensor:
+    return flat.reshape(flat.shape[:-1] + leaf.shape).to(leaf.dtype)
+
+
+def _indices(value: Tensor, leaf: Spec) -> Tensor:
+    flat = _flat(value, leaf).long()
+    return _largest(flat, category_counts(leaf)) if isinstance(leaf, OneHot) else flat
+
+
+def _mask_batch(mask: Tensor, width: int) -> torch.Size:
+    """The dimensions before those that hold one action's `width` flags."""
+    rank = next(rank for rank in range(1, mask.ndim + 1) if mask.shape[-rank:].numel() >= width)
+    return mask.shape[:-rank]
+
+
+def _split(flat: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+    return (flat,) if len(widths) == 1 else flat.split(widths, -1)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _one_hot(indices: Tensor, counts: list[int]) -> Tensor:
+    return _joined([F.one_hot(index, count) for index, count in zip(indices.unbind(-1), counts, strict=True)])
+
+
+def _largest(codes: Tensor, counts: list[int]) -> Tensor:
+    return torch.stack([code.argmax(-1) for code in _split(codes, counts)], -1)

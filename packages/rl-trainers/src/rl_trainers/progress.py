@@ -1,0 +1,51 @@
+"""Shows how a run is doing on standard error: a bar on a terminal, and a plain line now and then elsewhere."""
+
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 5.0
+SECONDS_BETWEEN_BARS = 0.2
+
+
+class ProgressReport:
+    def __init__(self, steps: int, total: int, *, quiet: bool) -> None:
+        self._first_steps, self._total, self._quiet = steps, total, quiet
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            auto_refresh=False,
+            disable=quiet or not self._console.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=total, completed=steps)
+        self._interval = SECONDS_BETWEEN_LINES if self._bar.disable else SECONDS_BETWEEN_BARS
+        self._started = self._shown = time.monotonic()
+
+    def __enter__(self) -> "ProgressReport":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def due(self) -> bool:
+        return time.monotonic() - self._shown >= self._interval
+
+    def show(self, steps: int, mean_return: float | None) -> None:
+        self._shown = time.monotonic()
+        if self._quiet or steps == self._first_steps:
+            return
+        speed = (steps - self._first_steps) / max(self._shown - self._started, 1e-6)
+        left = timedelta(seconds=round(max(self._total - steps, 0) / speed))
+        score = "-" if mean_return is None else f"{mean_return:,.2f}"
+        text = f"{steps:,}/{self._total:,} steps  return {score}  {speed:,.0f} steps/s  {left} left"
+        if self._bar.disable:
+            self._console.print(text)
+        else:
+            self._bar.update(self._task, completed=steps, description=text, refresh=True)

@@ -1,0 +1,110 @@
+"""Turns flags, a YAML file and a preset into one validated config, and a config back into YAML."""
+
+import dataclasses
+import io
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from .config import Config, describe
+from .errors import RunError, unknown
+
+FORMAT = 1
+MAX_FILE_BYTES = 2**20
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    """YAML 1.2, in which `3e-4` is a number, `no` is a word and a repeated key is an error."""
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{origin}, line {mark.line + 1}" if mark else origin
+        raise RunError(f"{where}: not valid YAML: {getattr(error, 'problem', error)}") from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings in a config file, which may be the `config.yaml` of a run."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise RunError(f"{path} is larger than 1 MiB, the limit for a config file.")
+    settings = parse_yaml(path.read_bytes(), str(path))
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict):
+        raise RunError(f"{path} should hold lines of `key: value`, with a space after the colon.")
+    version = settings.pop("format", FORMAT)
+    if version != FORMAT:
+        raise RunError(
+            f"{path} has format {version}; this release reads format {FORMAT}. Upgrade rl-trainers."
+        )
+    return _with_underscores(settings, str(path))
+
+
+def _with_underscores(settings: Mapping[Any, Any], origin: str) -> dict[str, Any]:
+    """People copy flag names, with their hyphens, into files."""
+    renamed: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = str(key).replace("-", "_")
+        if name in renamed:
+            raise RunError(f"{origin} sets {name!r} twice.")
+        renamed[name] = value
+    return renamed
+
+
+def preset(algorithm: str, env: object) -> dict[str, Any]:
+    """Tuned settings for `algorithm` on `env`, or none."""
+    presets = parse_yaml(resources.files(__package__).joinpath("presets.yaml").read_bytes(), "presets.yaml")
+    settings: dict[str, Any] = {}
+    for entry in presets:
+        if algorithm in entry["algorithms"] and any(fnmatchcase(str(env), name) for name in entry["envs"]):
+            settings |= entry["settings"]
+    return settings
+
+
+def resolve(algorithm: str, config_type: type[Config], file: Path | None, flags: Mapping[str, Any]) -> Config:
+    """Flags beat the file, which beats the preset for the env, which beats the defaults."""
+    from_file = read_settings(file) if file else {}
+    named = from_file.pop("algorithm", algorithm)
+    if named != algorithm:
+        raise RunError(f"{file} is a config for {named}, not for {algorithm}.")
+    given = from_file | dict(flags)
+    origins = {name: f" in {file}" for name in from_file if name not in flags}
+    return validate(algorithm, config_type, preset(algorithm, given.get("env")) | given, origins)
+
+
+def validate(
+    algorithm: str, config_type: type[Config], settings: Mapping[str, Any], origins: Mapping[str, str]
+) -> Config:
+    """Builds the config, or says what is wrong with the first bad setting and where it came from."""
+    names = describe(config_type)
+    for name in settings:
+        if name not in names:
+            hint = f"`rl train {algorithm} --help` lists the settings."
+            raise unknown(f"setting{origins.get(name, '')}:", name, names, hint)
+    try:
+        return TypeAdapter(config_type).validate_python(settings)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if not error["loc"]:
+            raise RunError(reason) from None
+        name = str(error["loc"][0])
+        if error["type"] == "missing":
+            raise RunError(f"{algorithm} needs --{name}. {names[name][1]}") from None
+        reason = reason.replace("a valid tuple", "a list, such as [64, 64]")
+        raise RunError(f"{name}{origins.get(name, '')} is {settings[name]!r:.80}, but {reason}.") from None
+
+
+def to_yaml(algorithm: str, config: Config) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.representer.sort_base_mapping_type_on_output = False
+    try:
+        yaml.dump({"format": FORMAT, "algorithm": algorithm} | dataclasses.asdict(config), text)
+    except YAMLError as error:
+        raise RunError(f"Settings must be plain numbers, text, lists and dicts: {error}") from None
+    return text.getvalue()

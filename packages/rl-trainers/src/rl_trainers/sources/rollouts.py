@@ -1,0 +1,97 @@
+"""Fresh rollouts from envs: the source of on-policy algorithms, and what fills a replay buffer."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+from rl_collectors import Collector, WorkerError
+
+from ..errors import RunError
+from ..metrics import require_finite
+from ..state_file import load_state, save_state
+from .episodes import EpisodeSum
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+
+_STATE = "rollouts.safetensors"
+
+
+class Rollouts:
+    def __init__(self, agent: "Agent", *, episodes: bool = False) -> None:
+        config = agent.config
+        self._agent = agent
+        self.finished: list[tuple[float, int]] = []
+        self._sums = nn.ModuleList(EpisodeSum(config.num_envs) for _ in range(2)).to(config.device)
+        workers = max(config.workers, 1)
+        envs_per_batch = config.num_envs if config.sync else config.num_envs // workers
+        try:
+            self._collector = Collector(
+                agent.task.maker(config.num_envs // workers),
+                agent.behaviour,
+                frames_per_batch=envs_per_batch * config.rollout_steps,
+                workers=config.workers,
+                seed=config.seed,
+                sync=config.sync,
+                backend=config.backend,
+                max_staleness=None if config.sync or episodes else config.max_staleness,
+                random_frames=agent.random_steps,
+                episodes=episodes,
+                restarts=config.restarts,
+                storage_device=None if config.device == "cpu" else config.device,
+            )
+        except (ValueError, ImportError, RuntimeError) as error:
+            raise RunError(str(error)) from error
+
+    @property
+    def steps(self) -> int:
+        return self._collector.frames
+
+    def advance(self) -> Iterator[TensorDict]:
+        try:
+            rollout = next(self._collector)
+        except WorkerError as error:
+            raise RunError(str(error)) from error
+        # Checked now, or a replay buffer would carry the fault into a checkpoint before any loss met it.
+        require_finite(rollout.select("observation", "action", ("next", "reward")))
+        self._count_episodes(rollout)
+        if (limit := self._agent.config.reward_clip) is not None:
+            rollout.get(("next", "reward")).clamp_(-limit, limit)
+        yield from self._batches(rollout)
+        # Only now may normalisers move: the update had to see observations as the acting policy saw them.
+        self._agent.observe(rollout)
+        self._agent.schedule(self.steps)
+        self._collector.update_weights()
+
+    def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
+        yield rollout
+
+    def _count_episodes(self, rollout: TensorDict) -> None:
+        reward, done = rollout.get(("next", "reward")), rollout.get(("next", "done"))
+        if "mask" in rollout:
+            done = done & rollout.get("mask")
+        returns, lengths = self._sums[0](rollout, reward), self._sums[1](rollout, torch.ones_like(reward))
+        # Transposed, so that episodes are listed in the order they ended.
+        ended = done.T.nonzero(as_tuple=True)
+        self.finished = list(zip(returns.T[ended].tolist(), lengths.T[ended].long().tolist(), strict=True))
+
+    def save(self, folder: Path) -> None:
+        save_state(
+            {"collector": self._collector.state_dict(), "sums": self._sums.state_dict()}, folder / _STATE
+        )
+
+    def load(self, folder: Path) -> None:
+        state = load_state(folder / _STATE)
+        try:
+            self._collector.load_state_dict(state["collector"])
+        except ValueError as error:
+            raise RunError(f"{folder} does not fit the run's config.yaml. Was that edited? {error}") from None
+        self._sums.load_state_dict(state["sums"])
+        self._agent.schedule(self.steps)
+
+    def close(self) -> None:
+        self._collector.close()

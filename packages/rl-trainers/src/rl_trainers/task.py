@@ -1,0 +1,37 @@
+"""The env that a run trains on: how to build it, and its specs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import rl_envs
+from rl_envs import Env
+
+from .errors import RunError
+
+Preprocess = Literal["none", "atari"]
+
+
+class Task:
+    def __init__(self, env: str, options: dict[str, Any], preprocess: Preprocess, device: str) -> None:
+        self.name = env
+        self._make = partial(_make, env, options, preprocess, device)
+        try:
+            with self._make(1) as example:
+                self.observation_spec, self.action_spec = example.observation_spec, example.action_spec
+                one_reward = not example.groups and example.reward_spec.shape == ()
+        except Exception as error:
+            # Simulators refuse a wrong id or option with any kind of exception.
+            raise RunError(f"Cannot make the env: {error}") from error
+        if not one_reward:
+            raise RunError(
+                f"{env} has several agents or objectives, but the algorithms take one reward a step."
+            )
+
+    def maker(self, num_envs: int) -> Callable[[], Env]:
+        """A function that a worker can call to build its envs."""
+        return partial(self._make, num_envs)
+
+
+def _make(env: str, options: dict[str, Any], preprocess: Preprocess, device: str, num_envs: int) -> Env:
+    return rl_envs.make(env, num_envs=num_envs, device=device, **options)
