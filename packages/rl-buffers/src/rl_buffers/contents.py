@@ -1,0 +1,214 @@
+"""The state of a buffer: its index and its rows. The caller holds the buffer's lock."""
+
+import json
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import _core
+from .derived import Returns
+from .eviction import Ranking
+from .fields import REWARD, Field, Key, as_array, as_key, as_numbers, as_tensor, numpy_dtype, show
+from .layout import Layout, Shape
+from .leaves import Leaves
+from .memory import Memory
+from .options import Options
+from .reader import Reader
+from .storage import Store
+from .units import Groups
+
+IS_INIT, ENV_ID, POLICY_VERSION = ("is_init",), ("env_id",), ("policy_version",)
+
+
+class Contents:
+    """Everything after `layout` exists from the first write on."""
+
+    layout: Layout | None = None
+    store: Store
+    reader: Reader
+    returns: Returns | None
+
+    def __init__(self, options: Options, memory: Memory) -> None:
+        self.options, self.memory = options, memory
+        self.device = torch.empty(0, device=options.storage.device).device
+        self.index = _core.Index(memory.array, **options.rules())
+        self.groups = options.unit if isinstance(options.unit, Groups) else None
+        self._ranking: Ranking | None = None
+
+    def catch_up(self) -> None:
+        """Takes in what other processes did: a first write, or dying in the middle of a change."""
+        self.index.recover()
+        if (
+            self.layout is None
+            and self.memory.folder
+            and (file := self.memory.folder / "layout.json").exists()
+        ):
+            self.set_layout(Layout([Field.from_json(field) for field in json.loads(file.read_text())]))
+
+    def publish_layout(self) -> None:
+        if self.layout and self.memory.folder:
+            draft = self.memory.folder / "layout.draft"
+            draft.write_text(json.dumps(self.layout_json()))
+            draft.replace(draft.with_suffix(".json"))
+
+    def layout_json(self) -> list[Any] | None:
+        return None if self.layout is None else [field.to_json() for field in self.layout.fields.values()]
+
+    def set_layout(self, layout: Layout) -> None:
+        options = self.options
+        Reader.check(options, layout)
+        self._check_scalars(layout)
+        self.store = Store(self.memory, layout, options.storage, options.capacity, self.device)
+        self.returns = options.returns and Returns(
+            options.returns, self.memory, layout.fields[REWARD], options.capacity
+        )
+        self.reader = Reader(options, layout, self.index, self.store, self.returns)
+        self._stream_key = as_key(self.groups.key) if self.groups else ENV_ID
+        self._flags = [] if self.groups else layout.flags
+        self._starts_key = None if self.groups else IS_INIT
+        self._plain_flags = all(
+            layout.fields[key].dtype is torch.bool and layout.fields[key].nbytes == 1
+            for key in (*layout.flags, IS_INIT)
+            if key in layout.fields
+        )
+        self.layout = layout
+
+    def _check_scalars(self, layout: Layout) -> None:
+        """Checks the entries that the buffer itself acts on."""
+        options, eviction = self.options, self.options.eviction
+        integers = {ENV_ID: "Telling streams apart"} if ENV_ID in layout.fields and not self.groups else {}
+        if self.groups:
+            integers[as_key(self.groups.key)] = "Groups"
+        if options.max_staleness is not None:
+            integers[POLICY_VERSION] = "max_staleness"
+        if eviction and eviction.per is not None:
+            integers[as_key(eviction.per)] = "TopK"
+        for key, purpose in (integers | ({as_key(eviction.key): "TopK"} if eviction else {})).items():
+            field = layout.require(key, purpose)
+            if field.nbytes != field.dtype.itemsize or (key in integers and field.dtype.is_floating_point):
+                wanted = "integer" if key in integers else "number"
+                found = f"{field.dtype} of shape {list(field.shape)}"
+                raise ValueError(f"{purpose} needs one {wanted} for each step at {show(key)}, not {found}.")
+        for key in (*layout.flags, IS_INIT):
+            if key in layout.fields:
+                layout.require(key, "Finding the ends of episodes")
+
+    def write(
+        self, leaves: Leaves, shape: Shape, streams: int, steps: int, priorities: np.ndarray | None
+    ) -> np.ndarray:
+        """Writes rows [streams, steps], whose batch shape is `shape`, and returns their ids."""
+        if self.layout is not None:
+            return self._write(self.layout.check(leaves, shape), streams, steps, priorities)
+        layout = Layout.infer(leaves, shape, self.options.storage.ragged_keys())
+        values = layout.check(leaves, shape)
+        before = set(self.memory.arrays)
+        try:
+            self.set_layout(layout)
+            self.publish_layout()
+            return self._write(values, streams, steps, priorities)
+        except BaseException:
+            if self.index.written == 0:  # A first write that is refused does not decide the layout.
+                self.layout = self._ranking = None
+                self.memory.discard([*(self.memory.arrays.keys() - before), "layout.json"])
+            raise
+
+    def _write(self, values: Leaves, streams: int, steps: int, priorities: np.ndarray | None) -> np.ndarray:
+        index, store, rows = self.index, self.store, streams * steps
+        index.recover()
+        keys = as_array(values[self._stream_key]) if self._stream_key in values else None
+        versions = None if self.options.max_staleness is None else as_array(values[POLICY_VERSION])
+        starts, ends = self._borders(values, rows)
+        staged: list[Any] = []
+        if store.columns:
+            first_keys = np.arange(streams) if keys is None else keys.reshape(streams, steps)[:, 0]
+            staged = store.stage(values, streams, steps, index.tails(first_keys))
+        try:
+            places, inherits = self._places(values, streams, steps) if self.options.eviction else (None, None)
+            ids, slots, ended = index.write(
+                streams, steps, keys, starts, ends, versions, priorities, places, inherits
+            )
+        except BaseException:
+            self._ranking = None
+            store.unstage(staged)
+            raise
+        store.write(slots, values, staged)
+        if self.returns:
+            tails = index.find(ended)
+            self.returns.finish(index, store, tails[tails >= 0])
+        index.commit()
+        return ids
+
+    def _borders(self, values: Leaves, rows: int) -> tuple[np.ndarray | None, list[np.ndarray]]:
+        """Where episodes start and end. Flags with a value for each agent count when all are set."""
+        starts = as_array(values[IS_INIT]) if self._starts_key in values else None
+        ends = [as_array(values[key]) for key in self._flags]
+        if self._plain_flags:
+            return starts, ends
+        per_step = [flags.reshape(rows, -1) != 0 for flags in ends]
+        if len({flags.shape for flags in per_step}) == 1:
+            per_step = [reduce(np.logical_or, per_step)]
+        return None if starts is None else starts.reshape(rows, -1).all(1), [
+            flags.all(1) for flags in per_step
+        ]
+
+    def _places(self, values: Leaves, streams: int, steps: int) -> tuple[np.ndarray, np.ndarray | None]:
+        eviction, index = self.options.eviction, self.index
+        assert eviction is not None
+        scores = self._numbers(values, as_key(eviction.key)).reshape(streams, steps)
+        if np.isnan(scores).any():
+            raise ValueError(
+                f"{show(as_key(eviction.key))} is NaN, which TopK cannot rank. Nothing was written."
+            )
+        owners = (
+            np.zeros(scores.shape, int)
+            if eviction.per is None
+            else self._numbers(values, as_key(eviction.per))
+        )
+        ranking = self._ranking
+        if ranking is None or (ranking.written, len(ranking.rows)) != (index.written, index.size):
+            ranking = self._ranking = Ranking(eviction, index, self.store, self.options.capacity)
+        places, replaces = ranking.place(scores, owners.reshape(streams, steps))
+        # A better member of a group takes a worse one's place in it, so the group stays whole.
+        return places, replaces if self.groups and self.groups.key == eviction.per else None
+
+    def _numbers(self, values: Leaves, key: Key) -> np.ndarray:
+        assert self.layout is not None
+        dtype = self.layout.fields[key].dtype
+        return as_numbers(values[key] if numpy_dtype(dtype) is not None else as_tensor(values[key], dtype))
+
+    def living(self) -> np.ndarray:
+        """The slots that hold a row, oldest first."""
+        ids = self.index.ids(np.arange(self.index.filled))
+        return np.sort(ids[ids >= 0]) % self.options.capacity
+
+    def tails(self) -> np.ndarray:
+        """The last stored row of each episode, oldest first."""
+        slots = self.living()
+        return slots[self.index.next(slots) < 0]
+
+    def used(self) -> dict[str, Any]:
+        """The parts of the arrays that a save needs. `restore` derives the rest."""
+        filled, arrays = self.index.filled, self.memory.arrays
+        bits = (filled + 63) // 64 * 8
+        sizes = {"counters": None, "stream_counts": None, "streams": self.index.stream_bytes}
+        sizes |= {
+            "rows": 16 * filled,
+            "ended": bits,
+            "taken": bits,
+            "priorities": 8 * filled,
+            "versions": 8 * filled,
+        }
+        used = {name: arrays[name][:size] for name, size in sizes.items() if name in arrays}
+        return used | (self.store.used(filled) if self.layout else {})
+
+    def restore(self, layout: list[Any] | None, same_sampler: bool) -> None:
+        if not same_sampler:
+            self.index.reset_sampler()
+        self.index.rebuild()
+        if layout is not None:
+            self.set_layout(Layout([Field.from_json(field) for field in layout]))
+            self.publish_layout()
+            if self.returns:
+                self.returns.finish(self.index, self.store, self.tails())
