@@ -3,19 +3,24 @@
 A config is a frozen dataclass that validates itself. The string under a field is its line in `--help`.
 """
 
-from typing import Annotated, Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 
-def _refuse_bool(value: object) -> object:
+def _number(value: Any) -> Any:
+    """Lets a quoted `1e6` count as whole, and keeps `true` from counting as 1."""
     if isinstance(value, bool):
         raise ValueError("it should be a number")
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
     return value
 
 
-_Number = BeforeValidator(_refuse_bool)
+_Number = BeforeValidator(_number)
 Count = Annotated[int, Field(ge=0, le=10**15), _Number]
 Size = Annotated[int, Field(ge=1, le=10**6), _Number]
 Width = Annotated[int, Field(ge=1, le=2**15), _Number]
@@ -32,6 +37,9 @@ Fraction = Annotated[float, Field(ge=0, le=1), _Number]
 )
 class Config:
     """What the trainer itself reads."""
+
+    refused: ClassVar[Mapping[str, str]] = {}
+    """Settings of other algorithms that people may try here, each with the reason why it has no meaning."""
 
     steps: Count = 100_000
     """Steps to train for, summed over all envs and rounded up to a whole rollout."""

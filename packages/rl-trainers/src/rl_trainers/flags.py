@@ -25,6 +25,9 @@ def parse_with_settings(
         )
     options, extra = parser.parse_known_args([_normalized(word) for word in arguments])
     if extra:
+        name = extra[0].split("=")[0].removeprefix("--").replace("-", "_")
+        if name in config_type.refused:
+            return options, {name: None}
         flags = ["--out", "--config", *map(_flag, described)]
         raise unknown(
             "flag", extra[0].split("=")[0], flags, f"`{parser.prog} {arguments[0]} --help` lists them."

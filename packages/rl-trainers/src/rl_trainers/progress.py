@@ -1,4 +1,4 @@
-"""Shows how a run is doing on standard error: a bar on a terminal, and a plain line now and then elsewhere."""
+"""Shows how a run is doing on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import time
 from datetime import timedelta

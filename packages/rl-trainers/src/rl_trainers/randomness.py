@@ -1,4 +1,4 @@
-"""A run's own state of torch's global generators, so that nothing else in the process can change its result."""
+"""A run's own state of torch's global generators, which nothing else in the process can disturb."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -4,7 +4,7 @@ import dataclasses
 import io
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from importlib import resources
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
-        raise RunError(f"{where}: not valid YAML: {getattr(error, 'problem', error)}") from None
+        problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise RunError(f"{where}: not valid YAML: {problem}") from None
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -56,11 +57,15 @@ def _with_underscores(settings: Mapping[Any, Any], origin: str) -> dict[str, Any
     return renamed
 
 
+@cache
+def presets() -> list[dict[str, Any]]:
+    return parse_yaml(Path(__file__).with_name("presets.yaml").read_bytes(), "presets.yaml")
+
+
 def preset(algorithm: str, env: object) -> dict[str, Any]:
     """Tuned settings for `algorithm` on `env`, or none."""
-    presets = parse_yaml(resources.files(__package__).joinpath("presets.yaml").read_bytes(), "presets.yaml")
     settings: dict[str, Any] = {}
-    for entry in presets:
+    for entry in presets():
         if algorithm in entry["algorithms"] and any(fnmatchcase(str(env), name) for name in entry["envs"]):
             settings |= entry["settings"]
     return settings
@@ -83,6 +88,8 @@ def validate(
     """Builds the config, or says what is wrong with the first bad setting and where it came from."""
     names = describe(config_type)
     for name in settings:
+        if name in config_type.refused:
+            raise RunError(f"{algorithm} has no {name}: it {config_type.refused[name]}.")
         if name not in names:
             hint = f"`rl train {algorithm} --help` lists the settings."
             raise unknown(f"setting{origins.get(name, '')}:", name, names, hint)

@@ -15,6 +15,7 @@ Preprocess = Literal["none", "atari"]
 class Task:
     def __init__(self, env: str, options: dict[str, Any], preprocess: Preprocess, device: str) -> None:
         self.name = env
+        self.frames = 4 if preprocess == "atari" else 1
         self._make = partial(_make, env, options, preprocess, device)
         try:
             with self._make(1) as example:

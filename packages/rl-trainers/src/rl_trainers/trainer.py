@@ -91,7 +91,7 @@ class Trainer:
         return self.algorithm.policy()
 
     def evaluate(self, episodes: int | None = None, *, seed: int | None = None) -> list[float]:
-        """Returns of whole episodes played without exploration. Training goes on as if it had not happened."""
+        """Returns of whole episodes played without exploration. Training is not affected."""
         episodes = self.config.eval_episodes if episodes is None else episodes
         # By default a seed that no training run has.
         seed = self.config.seed + 2**32 if seed is None else seed

@@ -1,7 +1,7 @@
 """The family that learns a policy and a state value from its own fresh rollouts."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -34,6 +34,10 @@ KEYS = Keys(
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig(AgentConfig):
+    refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ["prioritized", "n_step", "hindsight", "buffer_size"], "keeps no replay buffer. Try dqn or sac"
+    )
+
     num_envs: Size = 8
     max_grad_norm: Positive | None = 0.5
     activation: Activation = "tanh"

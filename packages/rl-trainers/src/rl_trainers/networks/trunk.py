@@ -15,7 +15,7 @@ MakeMemory = Callable[[int], Memory]
 
 
 class Trunk(nn.Module):
-    """Gives a list of features: one entry if actor and critic share a trunk, else the actor's and the critic's.
+    """Gives a list of features: one entry that actor and critic share, or the actor's and the critic's.
 
     The state of all memories is one flat entry, `memory`, which rollouts record before and after each step.
     """
@@ -33,7 +33,7 @@ class Trunk(nn.Module):
         """With memory, `steps` is `[batch, time]`, and only its first step's recorded state is used."""
         if not self.state_size:
             return self._encode(steps.get("observation"))
-        # The successors within a slice have no `is_init`: a slice stays inside one episode.
+        # What is recorded under "next" has no `is_init`, since a successor never starts an episode.
         is_init = steps.get("is_init", None)
         if is_init is None:
             is_init = torch.zeros(steps.shape, dtype=torch.bool, device=steps.get("memory").device)

@@ -1,0 +1,43 @@
+"""Successors and n-step returns inside replayed slices `[batch, time]`, each of which lies in one episode.
+
+A buffer can form n-step rows itself, but a memory must first read the successors in their true order.
+"""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+
+def with_last_successor(slices: TensorDict) -> TensorDict:
+    """What a trunk reads, `[batch, time + 1]`: each valid step is followed by its next observation."""
+    rows, time, last_valid = _positions(slices.get("mask"), extra=1)
+    steps = slices.select("observation", "is_init", "memory")
+    # Padding repeats the last valid step, so the last column always holds that step's outcome.
+    last = steps[:, -1:].set("observation", slices.get(("next", "observation"))[:, -1:])
+    last.set("is_init", torch.zeros_like(last.get("is_init")))
+    return torch.cat((steps, last), 1)[rows, torch.where(time <= last_valid, time, -1)]
+
+
+def n_step_within(
+    reward: Tensor, mask: Tensor, successor: TensorDict, n: int, gamma: float
+) -> dict[str, Any]:
+    """Each step's `successor` entries n steps on, with `reward` and `discount` to match.
+
+    Near a row's last valid step, fewer steps are taken.
+    """
+    rows, time, last_valid = _positions(mask)
+    reached = torch.maximum((time + n - 1).minimum(last_valid), time)
+    total = torch.zeros_like(reward)
+    for ahead in range(min(n, len(time))):
+        total += torch.where(time + ahead <= reached, reward.roll(-ahead, 1), 0.0) * gamma**ahead
+    successor = successor[rows, reached]
+    discount = torch.where(successor.get("terminated"), 0.0, gamma ** (reached - time + 1))
+    return {**successor, "reward": total, "discount": discount}
+
+
+def _positions(mask: Tensor, extra: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """Row numbers as a column, times as a row, and each row's last valid time as a column."""
+    rows, time = (torch.arange(size, device=mask.device) for size in (len(mask), mask.shape[1] + extra))
+    return rows.unsqueeze(1), time, torch.where(mask, time[: mask.shape[1]], 0).amax(1, keepdim=True)
