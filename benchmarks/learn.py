@@ -1,79 +1,62 @@
-"""Trains each algorithm on real tasks and prints the table of docs/results.md.
+"""Trains each algorithm on real tasks and prints the tables of results in docs/.
 
     python benchmarks/learn.py [WORD ...] [--jobs N] [--out FOLDER]
 
-Only rows whose name holds one of the words run. A run that has a result in FOLDER is not repeated, so name
-a fresh folder after changing the code. The exit status is 1 if a row misses its target.
+A word selects a family, which is a module in benchmarks/rows, or the rows whose name holds it. A run that
+has a result in FOLDER is not repeated, so name a fresh folder after changing the code. The exit status is 1
+if a row misses its target.
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
+import pkgutil
 import re
 import shutil
 import statistics
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-EPISODES = 20
-
-
-@dataclass(frozen=True)
-class Row:
-    """The median return over the seeds must reach `target`. For a control it must stay below."""
-
-    algorithm: str
-    env: str
-    steps: int
-    target: float
-    settings: dict[str, Any] = field(default_factory=dict)
-    variant: str = ""
-    control: bool = False
-    seeds: int = 3
-    episodes: int = EPISODES
-
-    @property
-    def name(self) -> str:
-        return ", ".join(filter(None, [self.algorithm, self.env, self.variant]))
+import rows
+from rows import Row
 
 
-ROWS = [
-    Row("ppo", "CartPole-v1", 100_000, 475),
-    Row("dqn", "CartPole-v1", 100_000, 475),
-    Row("sac", "Pendulum-v1", 20_000, -200),
-    Row("ppo", "Hopper-v5", 1_000_000, 2000),
-]
+def selected(words: list[str]) -> list[Row]:
+    families = [module.name for module in pkgutil.iter_modules(rows.__path__)]
+    return [
+        row
+        for family in families
+        for row in getattr(importlib.import_module(f"rows.{family}"), "ROWS", [])
+        if any(word == family if word in families else word in row.name for word in words or [""])
+    ]
 
 
 def play(row: Row, seed: int, out: Path) -> dict[str, float]:
     folder = out / re.sub(r"\W+", "-", f"{row.name} {seed}")
     result = folder / "result.json"
     if not result.exists():
-        import rl_trainers
-
+        importlib.import_module("rl_trainers.trainer")
         shutil.rmtree(folder, ignore_errors=True)
-        settings = {"env": row.env, "steps": row.steps, "seed": seed, **row.settings}
-        trainer = rl_trainers.train(row.algorithm, out=folder, quiet=True, **settings)
-        mean = statistics.fmean(trainer.evaluate(row.episodes))
-        result.write_text(json.dumps({"return": mean, "seconds": trainer.train_seconds}))
+        started = time.process_time()
+        score = row.measure(row, seed, folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        result.write_text(json.dumps({"score": score, "seconds": time.process_time() - started}))
     return json.loads(result.read_text())
 
 
 def report(row: Row, results: list[dict[str, float]]) -> bool:
-    returns = [result["return"] for result in results]
-    median, seconds = statistics.median(returns), statistics.median(result["seconds"] for result in results)
+    scores = [result["score"] for result in results]
+    median, seconds = statistics.median(scores), statistics.median(result["seconds"] for result in results)
     met = (median >= row.target) != row.control
     digits = 0 if abs(row.target) >= 50 else 2
-    each = ", ".join(f"{value:.{digits}f}" for value in returns)
+    each = ", ".join(f"{value:.{digits}f}" for value in scores)
     target = f"{'below ' * row.control}{row.target:g}{'' if met else ' MISSED'}"
-    print(
-        f"| {row.name} | {row.steps:,} | {median:.{digits}f} | {target} | {each} | {seconds:.0f} |",
-        flush=True,
-    )
+    cells = [row.name, f"{row.steps:,}", f"{median:.{digits}f}", target, each, f"{seconds:.0f}"]
+    print(f"| {' | '.join(cells)} |", flush=True)
     return met
 
 
@@ -83,14 +66,14 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--out", type=Path, help="where run folders go (default: a new temporary folder)")
     options = parser.parse_args()
-    out = options.out or Path(tempfile.mkdtemp(prefix="learn-"))
-    rows = [row for row in ROWS if any(word in row.name for word in options.words or [""])]
-    if not rows:
+    chosen = selected(options.words)
+    if not chosen:
         parser.error(f"no row's name holds any of {options.words}")
-    print(f"Runs are in {out}\n\n| Run | Steps | Median return | Target | Seeds | Seconds |\n|{' --- |' * 6}")
+    out = options.out or Path(tempfile.mkdtemp(prefix="learn-"))
+    print(f"Runs are in {out}\n\n| Run | Steps | Median | Target | Seeds | CPU seconds |\n|{' --- |' * 6}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        pending = [[pool.submit(play, row, seed, out) for seed in range(row.seeds)] for row in rows]
-        met = [report(row, [run.result() for run in runs]) for row, runs in zip(rows, pending, strict=True)]
+        pending = [[pool.submit(play, row, seed, out) for seed in range(row.seeds)] for row in chosen]
+        met = [report(row, [run.result() for run in runs]) for row, runs in zip(chosen, pending, strict=True)]
     return 0 if all(met) else 1
 
 

@@ -1,0 +1,37 @@
+"""The rows of `benchmarks/learn.py`. Each module here lists one family's as `ROWS`."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+def mean_return(row: "Row", seed: int, folder: Path) -> float:
+    """Trains in `folder`, and evaluates without exploration."""
+    import rl_trainers
+
+    settings = {"env": row.env, "steps": row.steps, "seed": seed, **row.settings}
+    trainer = rl_trainers.train(row.algorithm, out=folder, quiet=True, **settings)
+    return statistics.fmean(trainer.evaluate(row.episodes))
+
+
+@dataclass(frozen=True)
+class Row:
+    """The median of `measure` over the seeds must reach `target`. For a control it must stay below."""
+
+    algorithm: str
+    env: str
+    steps: int
+    target: float
+    settings: dict[str, Any] = field(default_factory=dict)
+    variant: str = ""
+    control: bool = False
+    seeds: int = 3
+    episodes: int = 20
+    measure: Callable[["Row", int, Path], float] = mean_return
+    """Gets a folder that does not exist yet. What rows share, such as a dataset, may go beside it."""
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.algorithm, self.env, self.variant]))

@@ -1,0 +1,11 @@
+"""Single-agent online algorithms. A row without settings runs the env's preset, or else the defaults."""
+
+from . import Row
+
+ROWS = [
+    *(Row(name, "CartPole-v1", 100_000, 475) for name in ("ppo", "a2c", "dqn", "c51", "qr-dqn", "rainbow")),
+    *(Row(name, "CartPole-v1", 200_000, 475) for name in ("reinforce", "impala")),
+    *(Row(name, "Pendulum-v1", 20_000, -200) for name in ("sac", "ddpg", "td3", "crossq", "tqc")),
+    Row("redq", "Pendulum-v1", 8_000, -200),
+    Row("ppo", "Hopper-v5", 1_000_000, 2000),
+]
