@@ -1,28 +1,26 @@
 """The collector."""
 
 import copy
-import math
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, Self
 
 import torch
-from rl_envs import Env
 from tensordict import TensorDictBase
 from torch import nn
 
+from rl_envs import Env
+
 from .background import Background, Sink
-from .backends.local import LocalBackend
 from .episodes import EpisodeGatherer
-from .launch import Device, acting_policy, backend_named, builder, per_worker, require_at_least
+from .launch import Device, make_pool
+from .plan import Plan, require_count
 from .pool import Pool
 from .protocol import GRACE, Backend, Policy, Statistics
 from .scheduler import Scheduler
 from .services import RayService
-from .weights import WeightChannel
 
 STATE_VERSION = 1
 
@@ -75,67 +73,37 @@ class Collector:
         timeout: float = 300.0,
         restarts: int = 0,
     ) -> None:
-        require_at_least(1, frames_per_batch=frames_per_batch, wait_for=wait_for)
-        require_at_least(0, workers=workers, restarts=restarts, max_staleness=max_staleness, seed=seed)
-        require_at_least(0, total_frames=total_frames, random_frames=random_frames)
-        size = max(workers, 1)
-        quorum = wait_for or (size if sync else 1)
-        if not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds, but is {timeout}.")
-        if quorum > size:
-            raise ValueError(f"wait_for is {wait_for}, but there are only {workers} workers.")
-        if not workers and (restarts or backend != "process"):
-            raise ValueError("`backend` and `restarts` apply to workers, but workers is 0.")
-        if episodes and max_staleness is not None:
-            raise ValueError(
-                "max_staleness cannot hold for whole episodes, which may span any number of updates."
-            )
-        self.total_frames, self.workers, self.frames = total_frames, workers, 0
-        self._postprocess, self._storage_device, self._services = postprocess, storage_device, services
-        self._prefetch = bool(workers) and not sync
+        plan = Plan(
+            workers,
+            sync,
+            wait_for,
+            frames_per_batch,
+            random_frames,
+            max_staleness,
+            episodes,
+            restarts,
+            timeout,
+        )
+        require_count("total_frames", total_frames, 0)
+        self.total_frames, self.workers, self.frames = total_frames, plan.workers, 0
+        self._plan, self._services = plan, services
+        self._postprocess, self._storage_device = postprocess, storage_device
         self._episodes = EpisodeGatherer() if episodes else None
         self._background: Background | None = None
         self._buffer: Sink | None = None
         self._halt, self._lock = threading.Event(), threading.RLock()
 
-        devices = per_worker("policy_device", policy_device, size)
-        make_policy, shared = acting_policy(policy, make_policy, devices, remote=bool(workers))
-        build = builder(per_worker("make_env", make_env, size), make_policy, devices, seed, bool(workers))
-        self._channel = WeightChannel(policy, shared=shared)
-        host = backend_named(backend) if workers else LocalBackend()
-        self._pool = Pool(host, size, build, self._channel, timeout)
+        self._pool = make_pool(plan, backend, make_env, policy, make_policy, policy_device, seed)
+        self._channel = self._pool.channel
         # Unlike weakref.finalize, this runs before multiprocessing waits for its children at exit.
         self._shut_down = Finalize(self, _shut_down, (self._pool, self._halt, self._lock), exitpriority=1)
-        try:
-            self._pool.start()
-            described = self._pool.call("describe")
-        except BaseException:
-            self._shut_down()
-            raise
-        self._pool.max_restarts = restarts
-
+        described = self._pool.start()
         _, self.state_spec, self.action_spec, self.reward_spec, statistics = described[0]
         self.observation_spec = self.state_spec["observation"]
         self._env_counts = [description.num_envs for description in described]
         self.num_envs = sum(self._env_counts)
-        rows = self.num_envs * quorum / size
-        steps = math.ceil(frames_per_batch / rows)
-        self.frames_per_batch = frames_per_batch if episodes else round(steps * rows)
-        if self.frames_per_batch != frames_per_batch:
-            message = (
-                f"frames_per_batch is rounded up to {self.frames_per_batch}, a multiple of {rows:g} envs."
-            )
-            warnings.warn(message, stacklevel=2)
-        self._scheduler = Scheduler(
-            self._pool,
-            self._env_counts,
-            steps=steps,
-            random_steps=math.ceil(random_frames / self.num_envs),
-            quorum=quorum,
-            max_staleness=max_staleness,
-            hold_back=bool(restarts) and max_staleness is None and not episodes,
-            statistics=statistics if workers else {},
-        )
+        # An env in this process keeps its statistics to itself: there is nothing to merge.
+        self._scheduler = Scheduler(self._pool, plan, self._env_counts, statistics if workers else {})
 
     @property
     def version(self) -> int:
@@ -168,8 +136,7 @@ class Collector:
     def __next__(self) -> TensorDictBase:
         if self._buffer is not None:
             raise RuntimeError("Batches are going to a buffer. Call stop() before iterating.")
-        if self._pool.closed:
-            raise RuntimeError("This collector is closed.")
+        self._pool.require_open()
         if (batch := self._produce()) is None:
             raise StopIteration
         return batch
@@ -204,7 +171,7 @@ class Collector:
         buffer = self._buffer if buffer is None else buffer
         if buffer is None or not hasattr(buffer, "extend"):
             raise TypeError(f"start() needs a buffer with an `extend` method, but got {buffer!r}.")
-        if self._scheduler.max_staleness is not None:
+        if self._plan.max_staleness is not None:
             raise ValueError("max_staleness cannot hold in the background, where the learner never waits.")
         self.pause()
         policy = self._channel.policy
@@ -220,7 +187,7 @@ class Collector:
         if self._background is not None:
             self._halt.set()
             try:
-                self._background.join(self._pool.timeout)
+                self._background.join(self._plan.timeout)
             finally:
                 if not self.running:
                     self._background = None
@@ -257,7 +224,7 @@ class Collector:
             self._pool.call("load_state_dict", [(state,) for state in saved["workers"]])
             self._scheduler.load_state_dict(saved["scheduler"])
             self._channel.load_state_dict(saved["weights"])
-            self._pool.acknowledged = [None] * self._pool.size
+            self._pool.acknowledged = [None] * self._plan.size
             self.frames = saved["frames"]
             if self._episodes is not None:
                 self._episodes.load_state_dict(saved["episodes"], self.action_spec.device)
@@ -286,7 +253,7 @@ class Collector:
             if self._finished() or (batch := self._gather()) is None:
                 return None
             self.frames += batch.numel() if self._episodes is None else int(batch["mask"].sum())
-            if self._prefetch and not self._finished():
+            if self._plan.prefetch and not self._finished():
                 self._scheduler.prefetch()
         if self._storage_device is not None:
             batch = batch.to(self._storage_device)
@@ -298,7 +265,7 @@ class Collector:
                 return rollouts[0] if len(rollouts) == 1 else torch.cat(rollouts)
             for rollout in rollouts:
                 self._episodes.add(rollout)
-            if self._episodes.ended_frames >= self.frames_per_batch:
+            if self._episodes.ended_frames >= self._plan.frames_per_batch:
                 return self._episodes.take()
         return None
 
@@ -314,7 +281,7 @@ def _write(buffer: Sink, padded: bool, batch: TensorDictBase) -> None:
 def _shut_down(pool: Pool, halt: threading.Event, lock: Any) -> None:
     halt.set()
     # A background thread lets go at its next poll, unless an env in this process hangs.
-    locked = lock.acquire(timeout=pool.timeout)
+    locked = lock.acquire(timeout=pool.plan.timeout)
     try:
         pool.close()
     finally:

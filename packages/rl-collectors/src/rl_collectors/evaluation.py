@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from rl_envs import Env
 from torch import nn
+
+from rl_envs import Env
 
 from .protocol import Policy
 from .worker import across_devices

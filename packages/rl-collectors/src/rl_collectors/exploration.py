@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from rl_specs import Bounded, Composite, Spec, Unbounded
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
+
+from rl_specs import Bounded, Composite, Spec, Unbounded
 
 from .protocol import Policy
 

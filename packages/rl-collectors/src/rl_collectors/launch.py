@@ -3,18 +3,22 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
-from rl_envs import Env
 from torch import nn
 
+from rl_envs import Env
+
 from .backends.distributed import DistributedBackend
+from .backends.local import LocalBackend
 from .backends.process import ProcessBackend
 from .backends.ray import RayBackend
+from .plan import Plan, require_count
+from .pool import Pool
 from .protocol import Backend, Policy
-from .weights import Packed
+from .weights import WeightChannel
+from .wire import Packed
 from .worker import Setup, Worker, device_of
 
 Device = torch.device | str | None
@@ -25,22 +29,49 @@ BACKENDS: dict[str, Callable[[], Backend]] = {
 }
 
 
-def require_at_least(minimum: int, **counts: Any) -> None:
-    """Each value must be None or a whole number."""
-    for name, value in counts.items():
-        if value is not None and not (isinstance(value, Real) and value % 1 == 0 and not value < minimum):
-            raise ValueError(f"{name} must be a whole number of at least {minimum}, but is {value!r}.")
+def make_pool(
+    plan: Plan,
+    backend: str | Backend,
+    make_env: Callable[[], Env] | Sequence[Callable[[], Env]],
+    policy: Policy | None,
+    make_policy: Callable[[], Policy] | None,
+    policy_device: Device | Sequence[Device],
+    seed: int | None,
+) -> Pool:
+    """Checks all that can be checked without a worker. The pool is not started yet."""
+    remote, seed = plan.workers > 0, require_count("seed", seed, 0)
+    make_envs = _per_worker("make_env", make_env, plan.size)
+    if not all(map(callable, make_envs)):
+        raise TypeError(
+            f"make_env must be a function that returns an env, but is {make_env!r}. "
+            'For example: lambda: rl_envs.make("CartPole-v1", num_envs=8)'
+        )
+    devices = [each or device_of(policy) for each in _per_worker("policy_device", policy_device, plan.size)]
+    make_acting, is_learners = _acting_policy(policy, make_policy, devices)
+    if remote:
+        make_envs, make_acting = [Packed(each) for each in make_envs], Packed(make_acting)
+        if seed is None:  # Else workers whose make_env names a seed would all play the same episodes.
+            seed = int(torch.randint(2**62, ()))
+
+    def builder(worker: int, restarts: int) -> Callable[[], Worker]:
+        seeds = None if seed is None else (worker, restarts, seed)
+        return partial(Worker, Setup(make_envs[worker], make_acting, devices[worker], seeds, remote))
+
+    channel = WeightChannel(policy, shared=is_learners and not remote)
+    return Pool(_backend(backend, remote), plan, builder, channel)
 
 
-def backend_named(backend: str | Backend) -> Backend:
-    if not isinstance(backend, str):
-        return backend
-    if backend not in BACKENDS:
+def _backend(backend: str | Backend, remote: bool) -> Backend:
+    if isinstance(backend, str) and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, but is {backend!r}.")
-    return BACKENDS[backend]()
+    if remote:
+        return BACKENDS[backend]() if isinstance(backend, str) else backend
+    if backend != "process":
+        raise ValueError(f"The backend {backend!r} is for workers, but workers is 0.")
+    return LocalBackend()
 
 
-def per_worker(name: str, value: Any, size: int) -> list[Any]:
+def _per_worker(name: str, value: Any, size: int) -> list[Any]:
     if not isinstance(value, list | tuple):
         return [value] * size
     if len(value) != size:
@@ -48,14 +79,10 @@ def per_worker(name: str, value: Any, size: int) -> list[Any]:
     return list(value)
 
 
-def acting_policy(
-    policy: Policy | None,
-    make_policy: Callable[[], Policy] | None,
-    devices: Sequence[Device],
-    *,
-    remote: bool,
+def _acting_policy(
+    policy: Policy | None, make_policy: Callable[[], Policy] | None, devices: Sequence[Any]
 ) -> tuple[Callable[[], Policy | None], bool]:
-    """A function that gives a worker its policy, and whether that is the learner's very own."""
+    """A function that gives a worker its policy, and whether it gives the learner's own."""
     if policy is not None and not callable(policy):
         raise TypeError(f"policy must be callable or None, but is {policy!r}.")
     if make_policy is not None:
@@ -63,35 +90,13 @@ def acting_policy(
             raise TypeError("With make_policy, policy supplies the weights and must be an nn.Module.")
         return make_policy, False
     home = device_of(policy)
-    if isinstance(policy, nn.Module) and home and any(d and torch.device(d) != home for d in devices):
+    if isinstance(policy, nn.Module) and home and not all(_means(each, home) for each in devices):
         # By way of the CPU: a worker may not have the learner's device.
         acting = copy.deepcopy(policy).cpu()
         return lambda: acting, False
-    return lambda: policy, not remote
+    return lambda: policy, True
 
 
-def builder(
-    make_envs: Sequence[Callable[[], Env]],
-    make_policy: Callable[[], Policy | None],
-    devices: Sequence[Device],
-    seed: int | None,
-    remote: bool,
-) -> Callable[[int, int], Callable[[], Worker]]:
-    """Maps a worker's number and its count of restarts to the function that builds it."""
-    for make_env in make_envs:
-        if not callable(make_env):
-            raise TypeError(
-                f"make_env must be a function that returns an env, but is a {type(make_env).__name__}. "
-                'For example: lambda: rl_envs.make("CartPole-v1", num_envs=8)'
-            )
-    if remote:
-        # Packed now, so that what cannot be sent fails before anything is launched.
-        make_envs, make_policy = [Packed(make_env) for make_env in make_envs], Packed(make_policy)
-        if seed is None:  # Else workers whose make_env names a seed would all play the same episodes.
-            seed = int(torch.randint(2**62, ()))
-
-    def build(worker: int, restarts: int) -> Callable[[], Worker]:
-        seeds = None if seed is None else (worker, restarts, int(seed))
-        return partial(Worker, Setup(make_envs[worker], make_policy, devices[worker], seeds, remote))
-
-    return build
+def _means(name: torch.device | str, device: torch.device) -> bool:
+    named = torch.device(name)
+    return named.type == device.type and named.index in (None, device.index)

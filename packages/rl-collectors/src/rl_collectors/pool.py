@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .plan import Plan
 from .protocol import Backend, Reply, Request, WorkerError
 from .weights import WeightChannel
-from .worker import Worker
+from .worker import Description, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -26,34 +27,43 @@ class _Open:
 
 
 class Pool:
-    """`size` workers. `builder(worker, restarts so far)` gives the function that makes one."""
+    """A collector's workers. `builder(worker, restarts so far)` gives the function that makes one."""
 
     def __init__(
         self,
         backend: Backend,
-        size: int,
+        plan: Plan,
         builder: Callable[[int, int], Callable[[], Worker]],
         channel: WeightChannel,
-        timeout: float,
     ) -> None:
-        self.backend, self.size, self.builder = backend, size, builder
-        self.channel, self.timeout = channel, timeout
+        self.backend, self.plan, self.builder, self.channel = backend, plan, builder, channel
         self.max_restarts = 0
-        self.restarts = [0] * size
-        self.acknowledged: list[int | None] = [None] * size
+        self.restarts = [0] * plan.size
+        self.acknowledged: list[int | None] = [None] * plan.size
         self.open: dict[int, _Open] = {}
-        self.unbuilt = set(range(size))
+        self.unbuilt = set(range(plan.size))
         self.closed = False
 
-    def start(self) -> None:
-        for worker in range(self.size):
-            self.backend.start(worker)
+    def start(self) -> list[Description]:
+        """Launches all workers at once. One that fails here is not restarted: it would only fail again."""
+        try:
+            for worker in range(self.plan.size):
+                self.backend.start(worker)
+            described = self.call("describe")
+        except BaseException:
+            self.close()
+            raise
+        self.max_restarts = self.plan.restarts
+        return described
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("This collector is closed.")
 
     def send(self, worker: int, request: Request) -> None:
         """Opens a request to an idle worker, with the latest weights unless it has acknowledged them."""
-        if self.closed:
-            raise RuntimeError("This collector is closed.")
-        sent, limit, weights = request, self.timeout, self.channel.latest
+        self.require_open()
+        sent, limit, weights = request, self.plan.timeout, self.channel.latest
         if worker in self.unbuilt:
             sent = request._replace(build=self.builder(worker, self.restarts[worker]))
             limit = max(limit, START_TIMEOUT)
@@ -63,8 +73,7 @@ class Pool:
 
     def poll(self, deliver: Callable[[int, Any], None], *, wait: bool = True) -> None:
         """Calls `deliver(worker, value)` for the answers that are in. Waits a moment for the first."""
-        if self.closed:
-            raise RuntimeError("This collector is closed.")
+        self.require_open()
         if not self.open:
             return
         for worker in self.backend.ready(self.open, POLL if wait else 0.0):
@@ -86,7 +95,7 @@ class Pool:
         """Calls all workers, which must be idle, and returns their answers in order."""
         answers: dict[int, Any] = {}
         try:
-            for worker in range(self.size):
+            for worker in range(self.plan.size):
                 self.send(worker, Request(method, args[worker] if args else ()))
             while self.open:
                 self.poll(answers.__setitem__)
@@ -94,7 +103,7 @@ class Pool:
             if self.open:  # Late answers would be taken for rollouts.
                 self.close()
             raise
-        return [answers[worker] for worker in range(self.size)]
+        return [answers[worker] for worker in range(self.plan.size)]
 
     def _receive(self, worker: int) -> Reply | None:
         try:

@@ -1,5 +1,6 @@
 """Decides which workers collect when, and whose rollouts make the next batch."""
 
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 from tensordict import TensorDict
 
 from .episodes import truncate
+from .plan import Plan
 from .pool import Pool
 from .protocol import Request, Statistics
 from .wire import from_tree, to_tree
@@ -42,28 +44,15 @@ class Scheduler:
 
     Synchronous collection has a quorum of all workers, first-ready collection a quorum of one. A worker
     waits until its rollout is taken, so that memory levels off when the consumer pauses.
-
-    With `hold_back`, each env's last step waits for the next rollout. That is the only way to mark it
-    truncated should the worker be lost, since a batch that was handed out belongs to the caller.
     """
 
-    def __init__(
-        self,
-        pool: Pool,
-        env_counts: Sequence[int],
-        *,
-        steps: int,
-        random_steps: int,
-        quorum: int,
-        max_staleness: int | None,
-        hold_back: bool,
-        statistics: Statistics,
-    ) -> None:
-        self.pool, self.steps, self.random_steps = pool, steps, random_steps
-        self.quorum, self.max_staleness, self.hold_back = quorum, max_staleness, hold_back
+    def __init__(self, pool: Pool, plan: Plan, env_counts: Sequence[int], statistics: Statistics) -> None:
+        self.pool, self.quorum, self.max_staleness = pool, plan.quorum, plan.max_staleness
+        self.steps, self.hold_back = plan.steps(sum(env_counts)), plan.hold_back
+        self.random_steps = math.ceil(plan.random_frames / sum(env_counts))
         self.statistics = statistics
-        self.streams = [_Stream(sum(env_counts[:worker])) for worker in range(pool.size)]
-        self.idle = deque(range(pool.size))
+        self.streams = [_Stream(sum(env_counts[:worker])) for worker in range(plan.size)]
+        self.idle = deque(range(plan.size))
         self.orders: dict[int, _Order] = {}  # Oldest first.
         self.dropped_frames = 0
 

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from .backends.ray import connect
-from .weights import Packed
-from .wire import decode, encode
+from .wire import Packed, decode, encode
 
 
 class RayService:

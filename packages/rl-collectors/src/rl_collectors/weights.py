@@ -1,14 +1,12 @@
 """The learner's end of the weight channel."""
 
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
-import cloudpickle
 from torch import nn
 
 from .protocol import Policy, Weights
-from .wire import decode, encode
+from .wire import Packed, decode, encode
 
 
 class WeightChannel:
@@ -34,33 +32,11 @@ class WeightChannel:
     def state_dict(self) -> dict[str, Any]:
         """The published weights are saved too: the learner's may have moved on since."""
         version, data = self.latest
-        has_state = data is not None and isinstance(self.policy, nn.Module)
-        return {"version": version, "policy": dict(decode(data)) if data and has_state else None}
+        state = dict(decode(data)) if data and isinstance(self.policy, nn.Module) else None
+        return {"version": version, "policy": state}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if saved["policy"] is None or self.shared:
             self.publish(saved["version"])
         else:
             self.latest = Weights(saved["version"], encode(dict(saved["policy"])))
-
-
-class Packed:
-    """Code for a worker, which may be a lambda or a closure. It is unpickled by `unpack` alone.
-
-    So a module that the worker cannot import fails inside a request, and is reported like any error.
-    """
-
-    def __init__(self, value: Any) -> None:
-        try:
-            self.data = cloudpickle.dumps(value)
-        except (TypeError, RuntimeError, pickle.PicklingError) as error:
-            raise TypeError(
-                f"The env factory and the policy must be picklable to reach a worker: {error}. "
-                "Create such objects inside make_env or make_policy."
-            ) from error
-
-    def unpack(self) -> Any:
-        return pickle.loads(self.data)
-
-    def __call__(self) -> Any:
-        return self.unpack()()

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -42,6 +43,28 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
     if not data:
         return torch.empty(shape, dtype=dtype)
     return torch.from_numpy(np.frombuffer(data, np.uint8)).view(dtype).view(shape)
+
+
+class Packed:
+    """Code for a worker, which may be a lambda or a closure. It is unpickled by `unpack` alone.
+
+    So a module that the worker cannot import fails inside a request, and is reported like any error.
+    """
+
+    def __init__(self, value: Any) -> None:
+        try:
+            self.data = cloudpickle.dumps(value)
+        except (TypeError, RuntimeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"The env factory and the policy must be picklable to reach a worker: {error}. "
+                "Create such objects inside make_env or make_policy."
+            ) from error
+
+    def unpack(self) -> Any:
+        return pickle.loads(self.data)
+
+    def __call__(self) -> Any:
+        return self.unpack()()
 
 
 def to_tree(data: Any) -> Any:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from rl_envs import Env
-from rl_specs import Composite, Spec
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
+from rl_envs import Env
+from rl_specs import Composite, Spec
+
 from .protocol import Policy, Reply, Request, Statistics, Weights
-from .weights import Packed
-from .wire import decode, encode
+from .wire import Packed, decode, encode
 
 
 @dataclass(frozen=True)

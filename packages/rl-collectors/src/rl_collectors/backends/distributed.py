@@ -32,9 +32,10 @@ def serve(group: Any = None) -> None:
             stack.callback(dist.destroy_process_group, group)
         for number in numbers:
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
-        server = stack.enter_context(contextlib.closing(Server()))
-        while (message := _receive(group, 0)) is not None:
-            _send(group, 0, server.answer(*message))
+        with contextlib.closing(Server()) as server:
+            while (message := _receive(group, 0)) is not None:
+                _send(group, 0, server.answer(*message))
+        _send(group, 0, encode(None))  # The env is closed.
 
 
 class DistributedBackend:
@@ -51,7 +52,7 @@ class DistributedBackend:
         self.size = dist.get_world_size(self.group) - 1
         self.replies: dict[int, Future[Reply]] = {}
         self.queues: list[SimpleQueue] = [SimpleQueue() for _ in range(self.size)]
-        # Gloo's calls block, so each rank gets a thread. Daemons, since a rank that hangs never frees its own.
+        # Gloo's calls block, so each rank gets a thread. A daemon, as a hung rank never frees it.
         self.threads = [
             threading.Thread(target=_relay, args=(self.group, rank, queue), daemon=True)
             for rank, queue in enumerate(self.queues, 1)
@@ -107,6 +108,7 @@ def _relay(group: Any, rank: int, queue: SimpleQueue) -> None:
             reply.set_exception(error)
     with contextlib.suppress(RuntimeError):  # The rank may be dead.
         _send(group, rank, encode(None))
+        _receive(group, rank)
 
 
 def _send(group: Any, rank: int, data: bytes) -> None:
