@@ -1,0 +1,20 @@
+"""Conversations: messages, their token ids and assistant masks, and the files that hold them."""
+
+from .calls import ToolCall, parse_calls
+from .chat import Chat, Encoded
+from .examples import read_demonstrations, read_preferences
+from .messages import History, Message
+from .rows import hold_out, read_rows
+
+__all__ = [
+    "Chat",
+    "Encoded",
+    "History",
+    "Message",
+    "ToolCall",
+    "hold_out",
+    "parse_calls",
+    "read_demonstrations",
+    "read_preferences",
+    "read_rows",
+]

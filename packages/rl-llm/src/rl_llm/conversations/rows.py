@@ -1,0 +1,183 @@
+"""Rows of JSONL, JSON, CSV and Parquet files and of hub datasets, each knowing where it came from."""
+
+import csv
+import hashlib
+import importlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Source = str | os.PathLike[str]
+_Found = Iterator[tuple[str, Any]]
+
+
+def require(module: str, package: str | None = None) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"This needs {module}: pip install {package or module}") from error
+
+
+@contextmanager
+def located(origin: str) -> Iterator[None]:
+    """Puts `origin` before the message of a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record, and its place in words: "train.jsonl, line 3"."""
+
+    data: dict[str, Any]
+    origin: str
+
+    def find(self, *names: str) -> str | None:
+        """The first of the columns `names` that has a value here."""
+        return next((name for name in names if self.data.get(name) not in (None, "", [])), None)
+
+    def value(self, *names: str) -> Any:
+        """The value of the first of the columns `names` that has one."""
+        if name := self.find(*names):
+            return self.data[name]
+        if empty := [name for name in names if name in self.data]:
+            raise ValueError(f"The column {empty[0]!r} is empty.")
+        raise ValueError(
+            f"Found the columns {list(self.data)}, but need {' or '.join(map(repr, names))}. "
+            f"If it has another name, set columns to {json.dumps({names[0]: 'NAME'})}."
+        )
+
+
+def read_rows(source: Source, columns: Mapping[str, str] | None = None) -> list[Row]:
+    """All rows of a file, or of `hub:OWNER/NAME[:CONFIG][@SPLIT]`.
+
+    `columns` maps the name wanted to the name in the file. A column whose name has capitals or spaces
+    can also be had in lower case with underscores.
+    """
+    source = os.fspath(source)
+    reader = _hub if source.startswith("hub:") else _READERS.get(Path(source).suffix.lower())
+    if reader is None:
+        raise ValueError(f"Found {source!r}, but need hub:OWNER/NAME or a file ending {', '.join(_READERS)}.")
+    try:
+        rows = [_row(data, f"{source}, {place}", columns or {}) for place, data in reader(source)]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{source} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    if not rows:
+        raise ValueError(f"{source} has no rows.")
+    return rows
+
+
+def hold_out(
+    items: Sequence[T], size: float, *, key: Callable[[T], Any] = repr, seed: int = 0
+) -> tuple[list[T], list[T]]:
+    """Splits `items` into those to train on and at most `size` (a count, or a fraction below 1) others.
+
+    Items with equal keys stay on one side, and the choice does not depend on the order of the items.
+    """
+    if size < 0:
+        raise ValueError(f"Found {size} items to hold out, but it cannot be negative.")
+    room = int(size * len(items) if size < 1 else size)
+    groups = defaultdict(list)
+    for index, item in enumerate(items):
+        groups[hashlib.sha256(f"{seed} {key(item)!r}".encode()).digest()].append(index)
+    held: set[int] = set()
+    for digest in sorted(groups)[:-1]:  # one group is always left to train on
+        if len(held) + len(groups[digest]) <= room:
+            held.update(groups[digest])
+    return [x for i, x in enumerate(items) if i not in held], [x for i, x in enumerate(items) if i in held]
+
+
+def _row(data: Any, origin: str, columns: Mapping[str, str]) -> Row:
+    if not isinstance(data, dict):
+        raise ValueError(f"{origin}: Found {data!r:.80}, but need an object with named fields.")
+    data = {"_".join(name.lower().split()): value for name, value in data.items()} | data
+    if missing := [name for name in columns.values() if name not in data]:
+        raise ValueError(f"{origin}: Found the columns {list(data)}, but not {missing[0]!r}.")
+    return Row(data | {wanted: data[name] for wanted, name in columns.items()}, origin)
+
+
+def _parse_json(text: str, path: str, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {line + error.lineno - 1}, column {error.colno}"
+        raise ValueError(f"{path}, {place}: This is not valid JSON: {error.msg}.") from None
+
+
+def _jsonl(path: str) -> _Found:
+    with open(path, encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield f"line {number}", _parse_json(line.rstrip(), path, number)
+
+
+def _json(path: str) -> _Found:
+    text = Path(path).read_text(encoding="utf-8-sig")
+    # `datasets` writes one object per line under this ending too.
+    return _numbered(_parse_json(text, path, 1)) if text.lstrip().startswith("[") else _jsonl(path)
+
+
+def _csv(path: str) -> _Found:
+    csv.field_size_limit(2**31 - 1)  # the default refuses a prompt of 131,073 characters
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        delimiter = max(",;\t|", key=next((line for line in file if line.strip()), "").count)
+        file.seek(0)
+        records = _records(csv.reader(file, delimiter=delimiter, strict=True), path)
+        line, header = next(records, (1, []))
+        header = [name.strip() for name in header]
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise ValueError(f"{path}, line {line}: The column {twice[0]!r} stands twice.")
+        for line, cells in records:
+            if len(cells) < len(header) or any(cells[len(header) :]):
+                raise ValueError(
+                    f"{path}, line {line}: Found {len(cells)} cells under the header {header}. The header "
+                    f"must come first, and a cell that holds {delimiter!r} needs double quotes around it."
+                )
+            yield f"line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _records(reader: Any, path: str) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not blank, each with the line it starts on."""
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line}: The double quotes do not pair up: {error}.") from None
+
+
+def _parquet(path: str) -> _Found:
+    with located(path):
+        return _numbered(require("pyarrow.parquet", "pyarrow").read_table(path).to_pylist())
+
+
+def _hub(source: str) -> _Found:
+    name, _, split = source.removeprefix("hub:").partition("@")
+    name, _, config = name.partition(":")
+    return _numbered(require("datasets").load_dataset(name, config or None, split=split or "train"))
+
+
+def _numbered(rows: Iterable[Any]) -> _Found:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+_READERS: dict[str, Callable[[str], _Found]] = {
+    ".jsonl": _jsonl,
+    ".ndjson": _jsonl,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".parquet": _parquet,
+}

@@ -1,0 +1,5 @@
+"""Tools that a model calls during an episode."""
+
+from .toolbox import Tool, Toolbox, ToolError
+
+__all__ = ["Tool", "ToolError", "Toolbox"]

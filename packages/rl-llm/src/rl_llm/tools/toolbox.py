@@ -1,0 +1,160 @@
+"""The registry of tools, and the answering of a model's calls."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, runtime_checkable
+
+from ..conversations.calls import CALL_EXAMPLES, ToolCall, parse_calls
+from ..conversations.messages import Message
+from ..conversations.rows import require
+
+
+class ToolError(Exception):
+    """A failure whose message is meant for the model, as it stands."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that a model may call. `parameters` is the JSON schema of its keyword arguments."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        """A function with type hints and a docstring that has an `Args:` section."""
+        schemas = require("transformers.utils.chat_template_utils", "transformers")
+        try:
+            schema = schemas.get_json_schema(function)["function"]
+        except (schemas.DocstringParsingException, schemas.TypeHintParsingException) as error:
+            raise ValueError(
+                f"A tool needs type hints and a docstring with an Args: section. {error}"
+            ) from error
+        parameters = {**schema["parameters"], "additionalProperties": False}
+        return cls(schema["name"], schema["description"], parameters, function)
+
+
+@runtime_checkable
+class ToolSource(Protocol):
+    """Tools with state. `open` gives one episode's, and puts their clean-up on `stack`.
+
+    It is called for every episode, so costly things should start on first use.
+    """
+
+    def open(self, stack: ExitStack) -> Sequence[Tool]: ...
+    def close(self) -> None: ...
+
+
+class Toolbox:
+    """Functions, `Tool`s and sources of tools (`Python`, `MCP`, `Browser`), by name.
+
+    `format` is the form of call that the model is shown; both are understood. A reply may make
+    `max_calls` calls, and each result is cut to `max_output` characters.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[Tool | ToolSource | Callable[..., Any]],
+        format: str = "json",
+        max_calls: int = 8,
+        max_output: int = 4000,
+    ) -> None:
+        if format not in CALL_EXAMPLES:
+            raise ValueError(f"Found the tool format {format!r}, but need json or xml.")
+        require("jsonschema")
+        self.format, self.max_calls, self.max_output = format, max_calls, max_output
+        self._entries = [each if isinstance(each, Tool | ToolSource) else Tool.of(each) for each in tools]
+        with self.session() as session:
+            self.schemas = [
+                {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+                for tool in session.tools.values()
+            ]
+
+    def instructions(self) -> str:
+        """The part of a system prompt that lists the tools and shows how to call one."""
+        listed = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in self.schemas)
+        return (
+            f"You can call these tools:\n<tools>\n{listed}\n</tools>\n\n"
+            f"To call one, write this and end your turn:\n{CALL_EXAMPLES[self.format]}"
+        )
+
+    def session(self) -> "Session":
+        """The tools of one episode, which shares no interpreter or page with another. Close it after."""
+        return Session(self, self._entries)
+
+    def close(self) -> None:
+        """Stops servers and browsers."""
+        with ExitStack() as stack:
+            for entry in self._entries:
+                if not isinstance(entry, Tool):
+                    stack.callback(entry.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Session(ExitStack):
+    """One episode's tools."""
+
+    def __init__(self, toolbox: Toolbox, entries: Sequence[Tool | ToolSource]) -> None:
+        super().__init__()
+        self._toolbox = toolbox
+        self.tools: dict[str, Tool] = {}
+        for entry in entries:
+            for tool in [entry] if isinstance(entry, Tool) else entry.open(self):
+                if self.tools.setdefault(tool.name, tool) is not tool:
+                    raise ValueError(f"Two tools are named {tool.name!r}.")
+
+    def respond(self, reply: str) -> list[Message]:
+        """A tool message for each call in `reply`, in order. Whatever goes wrong is said in the message."""
+        calls, limit = parse_calls(reply)[1], self._toolbox.max_calls
+        if len(calls) > limit:
+            calls[limit:] = [ToolCall(error=f"Only the first {limit} calls of a reply are run.")]
+        return [{"role": "tool", "name": call.name, "content": self._result(call)} for call in calls]
+
+    def _result(self, call: ToolCall) -> str:
+        try:
+            value = self._run(call)
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        except ToolError as error:
+            text = f"Error: {error}"
+        except (Exception, SystemExit) as error:
+            text = f"Error: {type(error).__name__}: {error}"
+        if len(text) > (limit := self._toolbox.max_output):  # keep the end too: errors stand there
+            text = f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-limit // 2 :]}"
+        return text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
+
+    def _run(self, call: ToolCall) -> Any:
+        import jsonschema
+        import referencing
+
+        if call.error:
+            raise ToolError(f"{call.error} Write a call like this:\n{CALL_EXAMPLES[self._toolbox.format]}")
+        if (tool := self.tools.get(call.name)) is None:
+            raise ToolError(f"There is no tool {call.name!r}. The tools are {', '.join(self.tools)}.")
+        # An empty registry, or a schema's remote $ref would be fetched.
+        validator = jsonschema.Draft202012Validator(tool.parameters, registry=referencing.Registry())
+        arguments = call.arguments if call.typed else _typed(call.arguments, tool.parameters, validator)
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+            place = "".join(f", {each}" for each in error.absolute_path)
+            raise ToolError(f"Wrong arguments for {call.name}{place}: {error.message}.")
+        return tool.function(**arguments)
+
+
+def _typed(arguments: dict[str, str], parameters: dict[str, Any], validator: Any) -> dict[str, Any]:
+    """Reads as JSON each value that the schema does not take as text."""
+    typed: dict[str, Any] = dict(arguments)
+    for name, schema in parameters.get("properties", {}).items():
+        if name in arguments and not validator.evolve(schema=schema).is_valid(arguments[name]):
+            try:
+                typed[name] = json.loads(arguments[name])
+            except ValueError:
+                continue  # validation says what was expected
+    return typed
