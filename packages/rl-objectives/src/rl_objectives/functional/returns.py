@@ -4,6 +4,9 @@
 `next_value`. Steps where `mask` is false may hold anything: they give 0 and end the trace before them.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,17 +21,33 @@ def reverse_scan(term: Tensor, decay: Tensor) -> Tensor:
     require_same_shape(term=term, decay=decay)
     if term.ndim == 0:
         raise ValueError("Found tensors of shape [], but returns need time as the last dimension.")
-    total, decay = term.clone(), decay[..., :-1]
-    span, time = 1, term.shape[-1]
+    total = term.clone()
+    if _is_small_and_plain(term) and _is_small_and_plain(decay):
+        # At this size a pass is all dispatch, which costs NumPy a fraction of what it costs torch.
+        with np.errstate(all="ignore"):
+            _accumulate(total.numpy(), decay.numpy(), save=False)
+    else:
+        _accumulate(total, decay, save=decay.requires_grad)
+    return total
+
+
+def _is_small_and_plain(x: Tensor) -> bool:
+    """Whether NumPy may work on the memory of `x`: no compiler, tracer or transform is watching it."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    plain = type(x) is Tensor and x.is_cpu and not x.requires_grad
+    return plain and x.dtype in (torch.float32, torch.float64) and x.numel() <= 16_384
+
+
+def _accumulate(total: Any, decay: Any, *, save: bool) -> None:
+    """The scan, in place on a tensor or an array. `save` copies what the gradient of `decay` needs."""
+    span, time, decay = 1, total.shape[-1], decay[..., :-1]
     while span < time:
-        later = total[..., span:]
-        if decay.requires_grad:
-            later = later.clone()  # The backward pass needs these values, which the next line overwrites.
-        total[..., :-span].add_(decay * later)
+        earlier, later = total[..., :-span], total[..., span:]
+        earlier += decay * (later.clone() if save else later)
         if 2 * span < time:
             decay = decay[..., :-span] * decay[..., span:]
         span *= 2
-    return total
 
 
 def _trace(

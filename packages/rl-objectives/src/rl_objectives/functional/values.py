@@ -39,8 +39,9 @@ def quantile_loss(quantiles: Tensor, targets: Tensor, *, kappa: float = 1.0) -> 
             f"quantiles has shape {list(quantiles.shape)} and targets {list(targets.shape)}, "
             "but only their last dimensions may differ."
         )
-    n = quantiles.shape[-1]
-    level = (torch.arange(n, dtype=quantiles.dtype, device=quantiles.device).unsqueeze(-1) + 0.5) / n
+    n, dtype = quantiles.shape[-1], torch.promote_types(quantiles.dtype, targets.dtype)
+    quantiles, targets = quantiles.to(dtype), targets.to(dtype)
+    level = (torch.arange(n, dtype=dtype, device=quantiles.device).unsqueeze(-1) + 0.5) / n
     quantiles, targets = torch.broadcast_tensors(quantiles.unsqueeze(-1), targets.unsqueeze(-2))
     weight = torch.where(targets < quantiles, 1 - level, level)
     return (weight * F.smooth_l1_loss(quantiles, targets, reduction="none", beta=kappa)).mean((-2, -1))

@@ -94,7 +94,7 @@ class _PolicyGradientLoss(ActorCriticLoss):
         return log_prob * -advantage, {}
 
     def _value_error(self, steps: Steps, value: Tensor, target: Tensor) -> Tensor:
-        return nn.functional.mse_loss(value, target.to(value.dtype), reduction="none")
+        return (value - target).square()
 
     def _improve(self, steps: Steps, log_prob: Tensor, entropy: Tensor, advantage: Tensor) -> LossOutput:
         if self.normalize_advantage:

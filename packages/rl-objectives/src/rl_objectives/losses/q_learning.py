@@ -66,9 +66,9 @@ class DQNLoss(_QLoss):
         self.error = error
 
     def _compare(self, steps: Steps, taken: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
-        target = steps.backup(following, self.gamma).to(taken.dtype)
+        target = steps.backup(following, self.gamma)
         distance = F.smooth_l1_loss if self.error == "huber" else F.mse_loss
-        return distance(taken, target, reduction="none"), (taken.detach() - target).abs()
+        return distance(taken.to(target.dtype), target, reduction="none"), (taken.detach() - target).abs()
 
 
 class C51Loss(_QLoss):
@@ -109,5 +109,5 @@ class QRDQNLoss(_QLoss):
         return output.mean(-1)
 
     def _compare(self, steps: Steps, taken: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
-        error = quantile_loss(taken, steps.backup(following, self.gamma).to(taken.dtype), kappa=self.kappa)
+        error = quantile_loss(taken, steps.backup(following, self.gamma), kappa=self.kappa)
         return error * taken.shape[-1], error

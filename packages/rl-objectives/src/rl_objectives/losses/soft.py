@@ -173,5 +173,5 @@ class TQCLoss(SACLoss):
         return values.mean((0, -1))
 
     def _regress(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
-        loss = quantile_loss(values, target.to(values.dtype).expand(len(values), *target.shape)).mean(0)
+        loss = quantile_loss(values, target.expand(len(values), *target.shape)).mean(0)
         return self._output(steps, "critic_loss", loss, loss, q=self._actor_estimate(values.detach()))

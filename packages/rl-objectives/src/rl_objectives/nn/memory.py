@@ -1,6 +1,7 @@
 """Memory over time. Every kind keeps one flat state, which starts as zeros and resets at `is_init`."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +50,7 @@ class _Recurrent(Memory):
     def __init__(self, rnn: nn.RNNBase, vectors: int) -> None:
         super().__init__()
         self.rnn = rnn
+        self._weights: dict[str, Any] = rnn._parameters  # torch.compile refuses to look inside `rnn`
         self.out_features = rnn.hidden_size
         self.state_size = vectors * rnn.num_layers * rnn.hidden_size
 
@@ -65,6 +67,11 @@ class _Recurrent(Memory):
         output, state = self._step(x.squeeze(1), vectors)
         return output.unsqueeze(1), state
 
+    def _layer(self, index: int) -> list[Tensor]:
+        return [
+            self._weights[f"{name}_l{index}"] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        ]
+
     def _step(self, x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
@@ -80,8 +87,8 @@ class LSTM(_Recurrent):
 
     def _step(self, x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         new, layers = list(vectors), len(vectors) // 2
-        for i, weights in enumerate(self.rnn.all_weights):
-            x, new[layers + i] = torch.lstm_cell(x, (vectors[i], vectors[layers + i]), *weights)
+        for i in range(layers):
+            x, new[layers + i] = torch.lstm_cell(x, (vectors[i], vectors[layers + i]), *self._layer(i))
             new[i] = x
         return x, torch.cat(new, -1)
 
@@ -98,8 +105,8 @@ class GRU(_Recurrent):
 
     def _step(self, x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         new = []
-        for hidden, weights in zip(vectors, self.rnn.all_weights, strict=True):
-            x = torch.gru_cell(x, hidden, *weights)
+        for i, hidden in enumerate(vectors):
+            x = torch.gru_cell(x, hidden, *self._layer(i))
             new.append(x)
         return x, torch.cat(new, -1)
 
