@@ -201,10 +201,9 @@ class OneHot(TensorSpec):
 
 
 def draw_legal(mask: Tensor, shape: Sequence[int], generator: Generator | None) -> Tensor:
-    """The number of a uniformly drawn true entry in each row of `mask`, which is broadcast with `shape`.
-
-    A row without one, such as that of an absent agent, gives 0.
-    """
+    """The number of a uniformly drawn true entry in each row of `mask`, which is broadcast with `shape`."""
+    if not mask.any(-1).all():
+        raise ValueError("The mask leaves no legal choice in some row.")
     try:
         full = np.broadcast_shapes((*shape, 1), mask.shape)
     except ValueError:

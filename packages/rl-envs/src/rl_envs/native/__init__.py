@@ -5,13 +5,14 @@ from functools import partial
 
 from ..env import Env
 from .boards import InARow
+from .cartpole import cartpole
 from .catch import Catch
 from .chess import chess_env
-from .control import CartPole, Pendulum
 from .data import Bandit, Model
+from .pendulum import Pendulum
 
 ENVS: dict[str, Callable[..., Env]] = {
-    "CartPole-v1": CartPole,
+    "CartPole-v1": cartpole,
     "Pendulum-v1": Pendulum,
     "Catch": Catch,
     "TicTacToe": partial(InARow, height=3, width=3, length=3, gravity=False),

@@ -62,13 +62,15 @@ class InARow(TensorEnv):
         won = (mine @ self._lines).amax(1) == self._length
         # With gravity, a column is open as long as its top cell is, and those cells come first.
         free = (mine + theirs == 0)[:, : self._actions]
+        full = ~free.any(1)
         return {
             "observation": torch.stack([theirs, mine], -1).view_as(state["observation"]),
-            "action_mask": free,
+            # No mask is ever empty, so that a distribution over the final observation's actions is finite.
+            "action_mask": free | full[:, None],
             "player": 1 - state["player"],
             "reward": won.float(),
             "agent_reward": torch.where(won[:, None], self._signs[state["player"]], 0.0),
-            "terminated": won | ~free.any(1),
+            "terminated": won | full,
         }
 
     def _step(self, action: Tensor, rows: Tensor) -> Columns:

@@ -88,7 +88,8 @@ class Chess(Simulator):
 
     def _state_of(self) -> Columns:
         self._moves = self._legal_moves()
-        mask = np.zeros(len(_actions()), bool)
+        # No mask is ever empty, not even after mate.
+        mask = np.full(len(_actions()), not self._moves)
         mask[list(self._moves)] = True
         return {"observation": self._planes(), "action_mask": mask, "player": int(not self.board.turn)}
 

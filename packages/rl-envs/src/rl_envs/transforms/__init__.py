@@ -1,0 +1,59 @@
+"""Transforms of observations, rewards, actions and episodes, for `make(..., transforms=[...])`."""
+
+from .actions import DiscretizeAction, MapAction, MaskActions, RescaleAction
+from .episodes import EndOfLife, EpisodeStatistics, StepLimit, Timing
+from .history import FrameStack, MaxPool
+from .images import Crop, Encode, Grey, Resize, ToFloat
+from .keys import CheckFinite, Combine, Concatenate, Defaults, Exclude, Hash, Rename, Select, Stack, ToDevice
+from .maps import Cast, Clip, Flatten, Map, Permute, Scale, Sign, WeightedSum
+from .normalize import Normalize, NormalizeReward
+from .presets import atari
+from .rewards import GoalDistance, KLPenalty, TargetReturn
+from .turns import Chunk, NoopStart, Opponent, Repeat, Skip
+
+__all__ = [
+    "Cast",
+    "CheckFinite",
+    "Chunk",
+    "Clip",
+    "Combine",
+    "Concatenate",
+    "Crop",
+    "Defaults",
+    "DiscretizeAction",
+    "Encode",
+    "EndOfLife",
+    "EpisodeStatistics",
+    "Exclude",
+    "Flatten",
+    "FrameStack",
+    "GoalDistance",
+    "Grey",
+    "Hash",
+    "KLPenalty",
+    "Map",
+    "MapAction",
+    "MaskActions",
+    "MaxPool",
+    "NoopStart",
+    "Normalize",
+    "NormalizeReward",
+    "Opponent",
+    "Permute",
+    "Rename",
+    "Repeat",
+    "RescaleAction",
+    "Resize",
+    "Scale",
+    "Select",
+    "Sign",
+    "Skip",
+    "Stack",
+    "StepLimit",
+    "TargetReturn",
+    "Timing",
+    "ToDevice",
+    "ToFloat",
+    "WeightedSum",
+    "atari",
+]

@@ -1,0 +1,80 @@
+"""Transforms that show an entry's last few values together."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_specs import Spec
+
+from ..columns import Columns, Key, assign, lookup, map_leaves
+from ..specs import EnvSpecs
+from ..transform import Inner
+from .entries import Live, at_least, axis, between, limits, map_specs, state_spec_at, with_spec
+
+
+class Window(Live):
+    """Keeps the last `frames` values of an entry. An episode begins with its first value repeated."""
+
+    def __init__(self, frames: int, key: Key, out: Key | None) -> None:
+        at_least(1, frames=frames)
+        super().__init__()
+        self.frames, self.key, self.out = frames, key, key if out is None else out
+
+    def merge(self, *frames: Tensor) -> Tensor:
+        """What is shown of the frames, which come oldest first."""
+        raise NotImplementedError
+
+    def leaf_spec(self, spec: Spec) -> Spec:
+        """The spec of `merge`'s result."""
+        return between(self.merge(*[limits(spec)] * self.frames))
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        return with_spec(
+            specs, self.out, map_specs(self.leaf_spec, state_spec_at(specs, self.key)), state=True
+        )
+
+    def reset(self, inner: Inner, rows: Tensor) -> Columns:
+        state = inner.reset(rows)
+        return self._show(inner, state, [lookup(state, self.key)] * self.frames, rows)
+
+    def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
+        data = inner.step(inputs, rows)
+        earlier = [inner.recall(str(position), rows) for position in range(self.frames - 1)]
+        return self._show(inner, data, [*earlier, lookup(data, self.key)], rows)
+
+    def _show(self, inner: Inner, data: Columns, frames: list[Any], rows: Tensor) -> Columns:
+        for position, frame in enumerate(frames[1:]):
+            inner.remember(str(position), rows, frame)
+        return assign(data, self.out, map_leaves(self.merge, *frames))
+
+
+class FrameStack(Window):
+    """The last `frames` values, oldest first, in a new first dimension or joined along the spec's `dim`."""
+
+    def __init__(
+        self, frames: int, dim: int | None = None, key: Key = "observation", out: Key | None = None
+    ) -> None:
+        super().__init__(frames, key, out)
+        self.dim = dim
+
+    def merge(self, *frames: Tensor) -> Tensor:
+        return torch.stack(frames, 1) if self.dim is None else torch.cat(frames, axis(self.dim))
+
+    def leaf_spec(self, spec: Spec) -> Spec:
+        if self.dim is None:
+            return spec.expand(self.frames, *spec.shape)
+        if not -spec.ndim <= self.dim < spec.ndim:
+            raise ValueError(f"{self.key!r} has shape {list(spec.shape)}, so it has no dimension {self.dim}.")
+        return super().leaf_spec(spec)
+
+
+class MaxPool(Window):
+    """The maximum of the last `frames` values, which shows sprites that flicker."""
+
+    def __init__(self, frames: int = 2, key: Key = "observation", out: Key | None = None) -> None:
+        super().__init__(frames, key, out)
+
+    def merge(self, *frames: Tensor) -> Tensor:
+        return reduce(torch.maximum, frames)

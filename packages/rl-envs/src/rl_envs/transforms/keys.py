@@ -1,0 +1,255 @@
+"""Transforms that add, drop, move, join or check entries."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rl_specs import Spec, infer
+
+from ..columns import Columns, Key, assign, from_tensordict, leaves, lookup
+from ..specs import EnvSpecs, name
+from ..transform import Inner, Transform
+from .entries import (
+    Replayable,
+    axis,
+    between,
+    example,
+    in_state,
+    limits,
+    path,
+    spec_at,
+    spec_of,
+    with_spec,
+    without,
+    without_spec,
+)
+
+
+class Rename(Replayable):
+    """Moves the entry `old` to `new`, replacing what was there, even if that held `old`."""
+
+    def __init__(self, old: Key, new: Key) -> None:
+        super().__init__()
+        self.old, self.new, self.needs = old, new, (old,)
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        spec, state = spec_at(specs, self.old), in_state(specs, self.old)
+        return with_spec(without_spec(specs, self.old), self.new, spec, state=state)
+
+    def observe(self, data: Columns) -> Columns:
+        value = lookup(data, self.old)
+        return data if value is None else assign(without(data, self.old), self.new, value)
+
+
+class Select(Replayable):
+    """Keeps only these entries of the dict at `key`."""
+
+    def __init__(self, *names: Key, key: Key = "observation") -> None:
+        if not names:
+            raise ValueError("Select needs at least one name.")
+        super().__init__()
+        self.names, self.key = names, key
+        self.needs = tuple(path(key) + path(each) for each in names)
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        for key in self.needs:
+            spec_at(specs, key)
+        selected = spec_at(specs, self.key).select(*self.names)
+        return with_spec(specs, self.key, selected, state=in_state(specs, self.key))
+
+    def observe(self, data: Columns) -> Columns:
+        if (entries := lookup(data, self.key)) is None:
+            return data
+        kept: Columns = {}
+        for each in self.names:
+            kept = assign(kept, each, lookup(entries, each))
+        return assign(data, self.key, kept)
+
+
+class Exclude(Replayable):
+    """Drops these entries."""
+
+    def __init__(self, *keys: Key) -> None:
+        super().__init__()
+        self.needs = keys
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        for key in self.needs:
+            specs = without_spec(specs, key)
+        return specs
+
+    def observe(self, data: Columns) -> Columns:
+        for key in self.needs:
+            data = without(data, key)
+        return data
+
+
+class Combine(Replayable):
+    """Writes `function(*tensors)` to `out`. A key that holds a dict gives its tensors, sorted by name.
+
+    Without `spec`, the spec is inferred from a trial call.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensor], keys: Sequence[Key], out: Key, spec: Spec | None = None
+    ) -> None:
+        super().__init__()
+        self.function, self.out, self.spec = function, out, spec
+        self.needs = (keys,) if isinstance(keys, str) else tuple(keys)
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        parts = _in_order([spec_at(specs, key) for key in self.needs])
+        try:
+            spec = self.result_spec(parts) if self.spec is None else self.spec
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(f"{type(self).__name__} does not fit {parts}: {error}") from error
+        return with_spec(specs, self.out, spec, state=all(in_state(specs, key) for key in self.needs))
+
+    def result_spec(self, parts: list[Spec]) -> Spec:
+        """The spec of the function's result on members of `parts`."""
+        with torch.no_grad():
+            return spec_of(self.function(*[example(part, 2) for part in parts]), self)
+
+    def observe(self, data: Columns) -> Columns:
+        values = [lookup(data, key) for key in self.needs]
+        if any(value is None for value in values) or (self.out == "reward" and "reward" not in data):
+            return data
+        return assign(data, self.out, self.function(*_in_order(values)))
+
+
+class Concatenate(Combine):
+    """Joins entries along dimension `dim` of their specs. By default it flattens them into one vector."""
+
+    def __init__(
+        self, keys: Sequence[Key] = "observation", out: Key = "observation", dim: int | None = None
+    ) -> None:
+        super().__init__(self._join, keys, out)
+        self.dim = dim
+
+    def _join(self, *parts: Tensor) -> Tensor:
+        if self.dim is None:
+            return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+        return torch.cat(parts, axis(self.dim))
+
+    def result_spec(self, parts: list[Spec]) -> Spec:
+        return between(self.function(*map(limits, parts)))
+
+
+class Stack(Concatenate):
+    """Joins entries of one shape along a new dimension `dim` of their spec."""
+
+    def __init__(self, keys: Sequence[Key] = "observation", out: Key = "observation", dim: int = 0) -> None:
+        super().__init__(keys, out, dim)
+
+    def _join(self, *parts: Tensor) -> Tensor:
+        return torch.stack(parts, axis(self.dim or 0))
+
+
+class Hash(Combine):
+    """Adds an int64 fingerprint of the entries' bytes, the same in every run. It is not cryptographic."""
+
+    def __init__(self, keys: Sequence[Key] = "observation", out: Key = "hash") -> None:
+        super().__init__(_fingerprint, keys, out)
+
+
+class Defaults(Replayable):
+    """Adds entries that the env or the stored steps lack.
+
+    A value is a number, a tensor, or a spec from which each episode draws a member, such as a skill.
+    """
+
+    def __init__(self, entries: Mapping[Key, Any]) -> None:
+        super().__init__()
+        self.entries = {
+            key: value if isinstance(value, Spec) else torch.as_tensor(value)
+            for key, value in entries.items()
+        }
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        for key, value in self._lacking(specs.step).items():
+            specs = with_spec(specs, key, value if isinstance(value, Spec) else infer(value), state=True)
+        return specs
+
+    def reset(self, inner: Inner, rows: Tensor) -> Columns:
+        state = inner.reset(rows)
+        for number, (key, value) in enumerate(self._lacking(state).items()):
+            if isinstance(value, Spec):
+                value = from_tensordict(
+                    value.rand((len(rows),), generator=inner.env.generator).to(rows.device)
+                )
+            else:
+                value = value.to(rows.device).expand(len(rows), *value.shape).clone()
+            inner.remember(str(number), rows, value)
+            state = assign(state, key, value)
+        return state
+
+    def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
+        data = inner.step(inputs, rows)
+        for number, key in enumerate(self._lacking(data)):
+            data = assign(data, key, inner.recall(str(number), rows))
+        return data
+
+    def observe(self, data: Columns) -> Columns:
+        _, some = next(leaves(data))
+        for key, value in self._lacking(data).items():
+            if isinstance(value, Spec):
+                raise TypeError(f"{key!r} is drawn for each episode, so it cannot be added to stored steps.")
+            data = assign(data, key, value.to(some.device).expand(len(some), *value.shape).clone())
+        return data
+
+    def _lacking(self, tree: Any) -> dict[Key, Any]:
+        return {key: value for key, value in self.entries.items() if lookup(tree, key) is None}
+
+
+class CheckFinite(Replayable):
+    """Raises at the first NaN or infinity in an action, an observation or a reward."""
+
+    def observe(self, data: Columns) -> Columns:
+        for key, leaf in leaves(data):
+            if leaf.is_floating_point() and not leaf.isfinite().all():
+                at = (~leaf.isfinite()).nonzero()[0].tolist()
+                raise ValueError(f"{name(key)} holds {leaf[tuple(at)].item()} at {at}.")
+        return data
+
+    def invert(self, action: Any) -> Any:
+        return self.observe({"action": action})["action"]
+
+    def replay(self, steps: Columns) -> Columns:
+        return self.observe(steps)
+
+
+class ToDevice(Transform):
+    """Moves stored steps to `device`. An env has one device for all its transforms: that given to `make`."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        super().__init__()
+        self.device = torch.empty(0, device=device).device
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        if specs.action.device != self.device:
+            raise ValueError(
+                f"This env is on {specs.action.device}. Make it with device={str(self.device)!r}."
+            )
+        return specs
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        return batch.to(self.device)
+
+
+def _in_order(trees: list[Any]) -> list[Any]:
+    # By name, since a stored batch need not keep the order of its keys.
+    return [leaf for tree in trees for _, leaf in sorted(leaves(tree), key=lambda item: item[0])]
+
+
+def _fingerprint(*parts: Tensor) -> Tensor:
+    """A sum of the bytes, each times an odd number made from its position by SplitMix64."""
+    # Adding 0 turns -0.0 into 0.0, so that equal values have equal bytes.
+    rows = [(part + 0 if part.is_floating_point() else part).reshape(len(part), -1) for part in parts]
+    data = torch.cat([row.contiguous().flatten().view(torch.uint8).reshape(len(row), -1) for row in rows], 1)
+    mixed = torch.arange(1, data.shape[1] + 1, device=data.device) * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 2**64 + 1)):
+        mixed = (mixed ^ ((mixed >> shift) & (2 ** (64 - shift) - 1))) * (factor - 2**64)
+    return (data * (mixed | 1)).sum(1)
