@@ -216,3 +216,11 @@ def test_a_missing_key_is_named_beside_those_present():
     loss, batch = make_case("ppo")
     with pytest.raises(KeyError, match=r"no 'log_prob'.*'action_log_prob'"):
         loss(batch.rename_key_("log_prob", "action_log_prob"))
+
+
+def test_a_shared_trunk_runs_once_and_learns_from_both_terms():
+    (loss, batch), trunk = make_case("ppo"), MLP(N, [N], activation="tanh").double()
+    twice = losses.PPOLoss(nn.Sequential(trunk, loss.actor), nn.Sequential(trunk, loss.critic))
+    once = losses.PPOLoss(loss.actor, loss.critic, keys=losses.Keys(observation="features"))
+    outputs = once(batch.copy().set("features", trunk(batch["observation"]))), twice(batch)
+    assert_close(*(torch.autograd.grad(output.loss, list(trunk.parameters())) for output in outputs))

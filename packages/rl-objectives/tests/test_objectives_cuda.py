@@ -32,6 +32,17 @@ def test_losses_match_the_cpu_and_never_wait_for_the_gpu(name):
     assert_close(dict(on_gpu.named_parameters()), dict(on_cpu.named_parameters()), check_device=False)
 
 
+@pytest.mark.parametrize("name", ["ppo", "double-dqn", "c51", "sac", "crossq"])
+def test_inductor_gives_the_eager_gradients(name):
+    (eager, batch), (compiled, _) = make_case(name), make_case(name)
+    batch = batch.set("mask", torch.rand(batch.shape) < 0.8).to("cuda")
+    torch.compiler.reset()
+    output, gradients = evaluate(compiled.cuda(), batch, torch.compile(compiled, fullgraph=True))
+    expected, expected_gradients = evaluate(eager.cuda(), batch)
+    assert_close((output.loss, output.priority), (expected.loss, expected.priority))
+    assert_close(gradients, expected_gradients)
+
+
 def test_gae_matches_the_cpu():
     inputs = *torch.randn(3, 4, 100), *(torch.rand(2, 4, 100) < 0.05)
     assert_close(gae(*(x.cuda() for x in inputs)), gae(*inputs), check_device=False)

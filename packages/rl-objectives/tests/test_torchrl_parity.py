@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 from rl_objectives import functional, losses
 from rl_objectives.nn import MLP, Categorical, Normal, QHead, TanhNormal
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:No target network updater")]
 
 
 @pytest.fixture(scope="module")
@@ -270,3 +271,34 @@ def test_rnd(torchrl):
     networks, batch = (MLP(N, [4], N), MLP(N, [4], N)), torchrl_batch("real")
     theirs = torchrl.objectives.RNDLoss(*networks, update_fraction=1.0)
     assert_close(losses.RNDLoss(*networks)(batch).loss, theirs(batch)["loss_predictor"])
+
+
+def test_a_real_torchrl_rollout_gives_the_same_advantage_and_loss(torchrl):
+    from torchrl.envs import PendulumEnv
+
+    class Swing(nn.Linear):
+        def forward(self, observation):
+            return Normal(super().forward(observation[..., None]), torch.ones(1))
+
+    class Parameters(nn.Sequential):
+        def forward(self, observation):
+            distribution = super().forward(observation)
+            return distribution.loc, distribution.scale.expand_as(distribution.loc)
+
+    actor, critic = Swing(1, 1), nn.Sequential(nn.Unflatten(-1, (-1, 1)), nn.Linear(1, 1))
+    their_actor = torchrl.modules.ProbabilisticActor(
+        TensorDictModule(Parameters(actor), ["th"], ["loc", "scale"]),
+        ["loc", "scale"],
+        distribution_class=torchrl.modules.IndependentNormal,
+        return_log_prob=True,
+    )
+    with torch.no_grad():
+        rollout = PendulumEnv().rollout(20, their_actor)
+    keys = replace(KEYS, observation="th", next_observation=("next", "th"), truncated=("next", "done"))
+    ours = losses.with_advantage(rollout, critic, gamma=GAMMA, lmbda=0.8, keys=keys)
+    their_critic = wrap(critic, "th", "state_value")
+    estimator = torchrl.objectives.value.GAE(gamma=GAMMA, lmbda=0.8, value_network=their_critic)
+    theirs = estimator(rollout.clone())
+    assert_close(ours["advantage"], theirs["advantage"].squeeze(-1))
+    loss = losses.PPOLoss(actor, critic, keys=keys)
+    assert_close(loss(theirs).loss, loss(ours).loss)

@@ -20,8 +20,9 @@ def clipped_surrogate(
     """PPO's clipped loss (Schulman et al., 2017). `clip_high` sets the upper margin apart from the lower."""
     require_same_shape(log_ratio=log_ratio, advantage=advantage)
     ratio, cost = importance_ratio(log_ratio), -advantage
-    clipped = ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
-    return torch.where(cost * (clipped.detach() - ratio.detach()) > 0, clipped.detach(), ratio) * cost
+    fixed = ratio.detach()
+    clipped = fixed.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    return torch.where(cost * clipped > cost * fixed, clipped, ratio) * cost
 
 
 def sampled_kl(log_ratio: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from ..nn import Target, masked
-from .steps import Keys, Steps
+from .steps import Keys, Steps, constant
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -55,8 +55,8 @@ class Loss(nn.Module):
             reduced = steps.valid(loss) if self.reduction == "none" else steps.valid(loss).sum()
         report = {name: mean.detach()}
         for metric, value in metrics.items():
-            report[metric] = steps.mean(value.detach()) if value.ndim else value.detach()
-        return LossOutput(reduced, report, None if priority is None else steps.valid(priority.detach()))
+            report[metric] = steps.mean(constant(value)) if value.ndim else constant(value)
+        return LossOutput(reduced, report, None if priority is None else steps.valid(constant(priority)))
 
 
 class ActorCriticLoss(Loss):

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from ..nn import Target
-from .base import ActorCriticLoss, LossOutput, require_gamma
-from .steps import Steps, map_tensors
+from .base import ActorCriticLoss, LossOutput, policy, require_gamma
+from .steps import Steps, constant, map_tensors
 
 Critic = nn.Module | Sequence[nn.Module]
 
@@ -49,6 +50,14 @@ class ActionCriticLoss(ActorCriticLoss):
         if self._has_target:
             self.target_critic = Target(self.critic)
 
+    @torch.no_grad()
+    def next_action(self, batch: TensorDictBase) -> Any:
+        """An action at the next observation, drawn as for the target. Other agents' critics need it."""
+        return self._next_action(Steps(batch, self.keys))
+
+    def _next_action(self, steps: Steps) -> Any:
+        return policy(self.actor, steps, following=True).sample()
+
     def _ensemble(self, values: Tensor, shape: Sequence[int]) -> Tensor:
         """A critic's output as `[ensemble, *batch]`, with a further dimension if `_per_step` names one."""
         needed = (*shape, values.shape[-1]) if self._per_step else tuple(shape)
@@ -63,7 +72,7 @@ class ActionCriticLoss(ActorCriticLoss):
 
     def _judge(self, steps: Steps, action: Any) -> Tensor:
         """The critics' values of the actor's `action`. Only the action gets a gradient."""
-        observation = map_tensors(lambda value: value.detach(), steps.critic_observation())
+        observation = map_tensors(constant, steps.critic_observation())
         return self._ensemble(_call_frozen(self.critic, observation, action), steps.shape)
 
     def _target_values(self, steps: Steps, *action: Any) -> Tensor:

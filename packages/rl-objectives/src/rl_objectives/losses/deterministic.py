@@ -31,9 +31,11 @@ class DDPGLoss(ActionCriticLoss):
     def _target_action(self, distribution: Any) -> Any:
         return distribution.rsample()
 
+    def _next_action(self, steps: Steps) -> Any:
+        return self._target_action(_act(self.target_actor, steps, following=True))
+
     def _next_value(self, steps: Steps) -> Tensor:
-        action = self._target_action(_act(self.target_actor, steps, following=True))
-        return self._target_values(steps, action).amin(0)
+        return self._target_values(steps, self._next_action(steps)).amin(0)
 
     def _actor_term(self, steps: Steps) -> LossOutput:
         return self._output(steps, "actor_loss", -self._judge(steps, _act(self.actor, steps).rsample())[0])

@@ -90,9 +90,9 @@ class SACLoss(ActionCriticLoss):
         self, steps: Steps, distribution: Any, action: Any, entropy: Tensor, value: Tensor
     ) -> LossOutput:
         alpha = self.alpha
-        loss = -torch.addcmul(value, alpha, entropy)
+        loss, entropy = -torch.addcmul(value, alpha, entropy), entropy.detach()
         if self.learn_alpha:
-            surplus = entropy.detach() - self._entropy_goal(steps, distribution, action)
+            surplus = entropy - self._entropy_goal(steps, distribution, action)
             loss = torch.addcmul(loss, self.log_alpha, surplus)
         return self._output(steps, "actor_loss", loss, entropy=entropy, alpha=alpha)
 

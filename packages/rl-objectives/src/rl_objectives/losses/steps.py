@@ -39,6 +39,11 @@ class Keys:
     value: Key = "value"
 
 
+def constant(value: Tensor) -> Tensor:
+    """`value.detach()`, without the cost of an operation where there is nothing to detach."""
+    return value.detach() if value.requires_grad else value
+
+
 def map_tensors(function: Callable[..., Tensor], tree: Any, *others: Any) -> Any:
     """Applies `function` to the tensors of a tensor, dict or TensorDict, keeping its type and batch size."""
     if isinstance(tree, Tensor):
@@ -93,8 +98,7 @@ class Steps:
 
     def scalar(self, key: Key) -> Tensor:
         """An entry with one number for each step, as a constant."""
-        value = per_step(key, self._require(key), self.shape)
-        return self.valid(value.detach() if value.requires_grad else value)
+        return self.valid(constant(per_step(key, self._require(key), self.shape)))
 
     def optional_scalar(self, key: Key | None) -> Tensor | None:
         return None if key is None or self._find(key) is None else self.scalar(key)
@@ -135,11 +139,13 @@ class Steps:
     def backup(self, next_value: Tensor, gamma: float) -> Tensor:
         """Reward plus discounted `next_value`, which is `[*batch]` or `[*batch, atoms]`."""
         reward = align(self.scalar(self.keys.reward), next_value)
-        discount = align(
-            self.discount(gamma, torch.promote_types(next_value.dtype, torch.float32)), next_value
-        )
+        discount = self.optional_scalar(self.keys.discount)
+        if discount is None:
+            ended, target = self.scalar(self.keys.terminated).bool(), reward.add(next_value, alpha=gamma)
+        else:
+            ended, target = discount.logical_not(), reward.addcmul(align(discount, next_value), next_value)
         # Select instead of multiplying: a terminal observation may give a NaN value.
-        return torch.where(discount == 0, reward, torch.addcmul(reward, discount, next_value))
+        return torch.where(align(ended, next_value), reward, target)
 
     def chosen(self, actions: int) -> Tensor:
         """The discrete action as an index, whether the batch holds indices or one-hot vectors."""

@@ -101,8 +101,8 @@ class TanhNormal(Normal):
             require_action_shape(action, self.loc.shape)
             raw = self._unsquash(action)
             z = (raw - self.loc) / self.scale
-        # log(1 - tanh(x)^2) = 2 log 2 - 2 (x + softplus(-2 x)), which is finite for any x.
-        cost = self._surprise(z).sub(raw + F.softplus(-2 * raw), alpha=2)
+        # log(1 - tanh(x)^2) = 2 log 2 + 2 x - 2 log(1 + exp(2 x)), which is finite for any x.
+        cost = self._surprise(z).add(raw.sub(F.softplus(raw, beta=2), alpha=2), alpha=2)
         return -(_LOG_ROOT_TAU + 2 * math.log(2)) * action.shape[-1] - cost.sum(-1)
 
     def entropy(self) -> Tensor:
