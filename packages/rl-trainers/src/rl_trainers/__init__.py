@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from .errors import Interrupted, RunError
 
 if TYPE_CHECKING:
+    from .callback import Callback
     from .trainer import Trainer, train
 
-__all__ = ["Interrupted", "RunError", "Trainer", "train"]
+__all__ = ["Callback", "Interrupted", "RunError", "Trainer", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rl_collectors import evaluate
 from rl_objectives.nn import GRU, LSTM, MLP, Transformer
 
+from . import learners
 from .algorithm import Algorithm, Metrics
 from .config import Config, Count, Fraction, NonNegative, Positive, Size, Width
 from .curiosity import Curiosity
@@ -53,14 +54,10 @@ class AgentConfig(Config):
     """An evaluation episode is cut after this many steps."""
     gamma: Fraction = 0.99
     """Discount."""
-    lr: Positive = 3e-4
-    """Adam's learning rate."""
     lr_decay_steps: Count = 0
     """Steps over which the learning rate falls linearly to lr_floor of itself; 0 keeps it constant."""
     lr_floor: Fraction = 0.05
     """The share of the learning rate that is left after its decay."""
-    max_grad_norm: Positive | None = None
-    """Gradients are scaled down to this norm."""
     hidden: tuple[Width, ...] = (64, 64)
     """Widths of the hidden layers of each head."""
     activation: Activation = "relu"
@@ -101,11 +98,15 @@ class Agent(Algorithm):
 
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config)
-        self.task = Task(config.env, config.env_options, config.preprocess, config.env_device)
+        self.task = self.make_task()
         curious = config.curiosity > 0
         self.curiosity = (
             Curiosity(self.task.observation_spec, config.curiosity, config.device) if curious else None
         )
+
+    def make_task(self) -> Task:
+        config = self.config
+        return Task(config.env, config.env_options, config.preprocess, config.env_device)
 
     def make_trunk(self, copies: int = 1) -> Trunk:
         config = self.config
@@ -144,9 +145,10 @@ class Agent(Algorithm):
                 for module in owner.modules():
                     if isinstance(module, Encoder):
                         module.observe(seen.get("observation"))
+                        learners.follow_leader(module.buffers())
 
     def schedule(self, steps: int) -> None:
-        """Sets all that depends on progress. No schedule reads the total, so raising it changes no past step."""
+        """Sets all that depends on progress, never from the total: raising that changes no past step."""
         if self.config.lr_decay_steps:
             progress = min(steps / self.config.lr_decay_steps, 1.0)
             for optimizer in self.optimizers().values():

@@ -1,13 +1,14 @@
 """All that the trainer knows of an algorithm and of where its data comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from . import learners
 from .config import Config
 from .optimizer import Optimizer
 
@@ -15,7 +16,10 @@ Metrics = dict[str, Tensor]
 
 
 class Source(Protocol):
-    """A stream of batches that can stop and go on: fresh rollouts, replay, a dataset."""
+    """A stream of batches that can stop and go on: fresh rollouts, replay, a dataset.
+
+    One that draws from a buffer may report in `sample_seconds` how long that took in the last `advance`.
+    """
 
     steps: int
     """Progress, in the unit of the `steps` setting."""
@@ -58,6 +62,23 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         """The return of each of `episodes` episodes. Changes nothing."""
+
+    @property
+    def data_seed(self) -> int:
+        """The seed for a source: the run's, and another for each further learner process."""
+        return self.config.seed + learners.rank() * 2**33
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter], **overrides: Any) -> Optimizer:
+        """An optimizer as the config describes it. Keep it in an attribute, and it is saved with the run."""
+        config = self.config
+        settings: dict[str, Any] = {
+            "lr": config.lr,
+            "max_grad_norm": config.max_grad_norm,
+            "rule": config.optimizer,
+            "options": config.optimizer_options,
+            "accumulate": config.accumulate,
+        }
+        return Optimizer(parameters, **(settings | overrides))
 
     def optimizers(self) -> dict[str, Optimizer]:
         """Every attribute of this module and its parts that is an `Optimizer`."""

@@ -62,9 +62,11 @@ def _train(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
     options, overrides = parse_with_settings(parser, arguments, find(arguments[0]).Config)
 
+    from . import learners
     from .trainer import Trainer
 
-    _run(Trainer.create(options.algorithm, out=options.out, config=options.config, **overrides))
+    with learners.joined():
+        _run(Trainer.create(options.algorithm, out=options.out, config=options.config, **overrides))
 
 
 def _resume(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -74,18 +76,23 @@ def _resume(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--device", help="Another device than the run's.")
     options = parser.parse_args(arguments)
 
+    from . import learners
     from .trainer import Trainer
 
-    trainer = Trainer.load(options.run, steps=options.steps, device=options.device)
-    if trainer.steps >= trainer.config.steps:
-        print(
-            f"{trainer.path} has taken {trainer.steps:,} steps already. Give a larger --steps to train more."
-        )
-    else:
-        _run(trainer)
+    with learners.joined():
+        trainer = Trainer.load(options.run, steps=options.steps, device=options.device)
+        if trainer.steps < trainer.config.steps:
+            _run(trainer)
+        else:
+            print(f"{trainer.path} has taken {trainer.steps:,} steps already. For more, raise --steps.")
 
 
 def _run(trainer: "Trainer") -> None:
+    from . import learners
+
+    if learners.rank():
+        trainer.run()
+        return
     print(f"Training {trainer.name} in {trainer.path}", file=sys.stderr)
     trainer.run()
     print(f"Trained for {trainer.steps:,} steps in {trainer.train_seconds:,.1f} s.", end=" ")
@@ -98,12 +105,13 @@ def _evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--episodes", type=count, metavar="N", help="(default: the run's eval_episodes)")
     parser.add_argument("--seed", type=count, help="(default: derived from the run's seed)")
     parser.add_argument("--device", default="cpu", help="(default: cpu)")
+    parser.add_argument("--checkpoint", metavar="STEP", help="A saved step, or best. (default: the last)")
     parser.add_argument("--json", action="store_true", help="Print mean_return and returns as JSON.")
     options = parser.parse_args(arguments)
 
     from .trainer import Trainer
 
-    trainer = Trainer.load(options.run, device=options.device)
+    trainer = Trainer.load(options.run, device=options.device, checkpoint=options.checkpoint)
     returns = trainer.evaluate(options.episodes, seed=options.seed)
     mean = statistics.fmean(returns)
     if options.json:

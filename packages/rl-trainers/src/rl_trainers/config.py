@@ -5,7 +5,8 @@ A config is a frozen dataclass that validates itself. The string under a field i
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar
+from dataclasses import field
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -49,21 +50,37 @@ class Config:
     """Where the networks live: cpu, cuda, cuda:1, ..."""
     threads: Annotated[int, Field(ge=1, le=1024), _Number] = 1
     """Threads for torch. Small networks are fastest on one."""
+    lr: Positive = 3e-4
+    """The learning rate."""
+    max_grad_norm: Positive | None = None
+    """Gradients are scaled down to this norm."""
+    optimizer: str = "adam"
+    """The name of an optimizer in torch.optim, such as adamw, rmsprop or sgd; or lion."""
+    optimizer_options: dict[str, Any] = field(default_factory=dict)
+    """Its keyword arguments, such as '{weight_decay: 0.01}'."""
+    accumulate: Size = 1
+    """Batches whose mean gradient makes one move of the weights."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """With bfloat16 the networks compute in that type, while weights and losses stay in float32."""
     log_every: Size = 1000
     """Steps between rows of metrics.csv."""
     checkpoint_seconds: Positive = 60.0
     """Seconds of training between checkpoints."""
+    keep_checkpoints: Size = 1
+    """How many of the latest checkpoints stay. The one with the best evaluation stays too."""
     eval_every: Count = 0
     """Steps between evaluations during training; 0 for none."""
     eval_episodes: Size = 10
     """Episodes in one evaluation."""
+    target_return: Real | None = None
+    """Stop once an evaluation reaches this; without eval_every, once the last 20 training episodes do."""
 
 
 def describe(config_type: type[Config]) -> dict[str, tuple[Any, str]]:
     """Each setting's field and help line. A field that only changes a default keeps its parent's line."""
     described: dict[str, tuple[Any, str]] = {}
     for cls in reversed(config_type.__mro__):
-        for name, field in vars(cls).get("__pydantic_fields__", {}).items():
+        for name, info in vars(cls).get("__pydantic_fields__", {}).items():
             inherited = described.get(name, (None, ""))[1]
-            described[name] = (field, field.description or inherited)
+            described[name] = (info, info.description or inherited)
     return described

@@ -1,7 +1,9 @@
-"""Averages what updates report between two rows of `metrics.csv`, and notices when it is not finite."""
+"""What a run counts, averages and times, and the check that what updates report is finite."""
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -9,27 +11,64 @@ from tensordict import TensorDict
 
 from .errors import NotFinite
 
+RECENT_EPISODES = 20
 
-class Averages:
-    def __init__(self) -> None:
-        self._totals: dict[str, list[float]] = {}
+
+@dataclass
+class Tally:
+    steps: int = 0
+    episodes: int = 0
+    rows: int = 0
+    """Rows of metrics.csv."""
+    best_return: float | None = None
+    seconds: dict[str, float] = field(default_factory=lambda: {"train": 0.0, "sample": 0.0, "update": 0.0})
+    recent: list[float] = field(default_factory=list)
+    totals: dict[str, list[float]] = field(default_factory=dict)
+    """Sum and count of each metric since the last row."""
+
+    @property
+    def mean_return(self) -> float | None:
+        return statistics.fmean(self.recent) if self.recent else None
+
+    def reached(self, target: float | None) -> bool:
+        """Whether there are enough recent episodes to judge by, and their mean is at least `target`."""
+        return (
+            target is not None
+            and len(self.recent) == RECENT_EPISODES
+            and statistics.fmean(self.recent) >= target
+        )
 
     def add(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            total = self._totals.setdefault(name, [0.0, 0])
+            total = self.totals.setdefault(name, [0.0, 0])
             total[0] += value
             total[1] += 1
 
+    def add_episodes(self, finished: Iterable[tuple[float, int]]) -> None:
+        for episode_return, length in finished:
+            self.episodes += 1
+            self.recent.append(episode_return)
+            self.add({"return": episode_return, "length": length})
+        del self.recent[:-RECENT_EPISODES]
+
     def drain(self) -> dict[str, float]:
-        means = {name: total / count for name, (total, count) in self._totals.items()}
-        self._totals = {}
+        """The means for one row."""
+        means = {name: total / count for name, (total, count) in self.totals.items()}
+        self.totals = {}
+        self.rows += 1
         return means
 
+    def counters(self) -> dict[str, float]:
+        train, sample, update = (self.seconds[part] for part in ("train", "sample", "update"))
+        split = {"train": train, "collect": train - sample - update, "sample": sample, "update": update}
+        seconds = {f"{part}_seconds": round(value, 3) for part, value in split.items()}
+        return {"steps": self.steps, **seconds, "episodes": self.episodes}
+
     def state_dict(self) -> dict[str, Any]:
-        return self._totals
+        return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._totals = state
+        vars(self).update(state)
 
 
 def finite_numbers(metrics: Mapping[str, torch.Tensor], batch: TensorDict) -> dict[str, float]:

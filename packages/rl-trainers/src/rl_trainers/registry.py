@@ -13,6 +13,8 @@ class Entry(NamedTuple):
     class_name: str
     actions: str
     summary: str
+    module: str = ""
+    """Within this package; by default the algorithm's name within `algorithms`."""
 
 
 ALGORITHMS = {
@@ -37,5 +39,6 @@ def find(name: str) -> "type[Algorithm]":
     """Imports the algorithm called `name`."""
     if name not in ALGORITHMS:
         raise unknown("algorithm", name, ALGORITHMS, "`rl list` shows them all.")
-    module = importlib.import_module(f".algorithms.{name.replace('-', '_')}", __package__)
+    path = ALGORITHMS[name].module or f"algorithms.{name.replace('-', '_')}"
+    module = importlib.import_module(f".{path}", __package__)
     return getattr(module, ALGORITHMS[name].class_name)

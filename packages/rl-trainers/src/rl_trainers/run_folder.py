@@ -7,9 +7,7 @@ import csv
 import io
 import itertools
 import json
-import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from .checkpoints import Checkpoints
 from .errors import RunError
 
 FORMAT = 1
@@ -27,7 +26,7 @@ class RunFolder:
         self.path = path
         self.config = path / "config.yaml"
         self._metrics = path / "metrics.csv"
-        self._checkpoints = path / "checkpoint"
+        self.checkpoints = Checkpoints(path / "checkpoint")
         self._columns: list[str] = []
 
     @classmethod
@@ -45,7 +44,7 @@ class RunFolder:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise RunError(f"{path} already exists. Choose another --out, or go on with `rl resume {path}`.")
         folder = cls(path)
-        folder._checkpoints.mkdir(parents=True)
+        folder.checkpoints.path.mkdir(parents=True)
         folder.write_config(config_text)
         return folder
 
@@ -71,26 +70,6 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         _replace(self.path / "summary.json", json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
-
-    def latest_checkpoint(self) -> Path | None:
-        saved = [path for path in self._checkpoints.glob("*") if path.name.isdecimal()]
-        return max(saved, key=lambda path: int(path.name), default=None)
-
-    @contextmanager
-    def new_checkpoint(self, steps: int) -> Iterator[Path]:
-        """An empty folder to fill. It replaces the earlier checkpoint only once it is whole and on disk."""
-        partial, whole = self._checkpoints / "partial", self._checkpoints / str(steps)
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        yield partial
-        for path in partial.rglob("*"):
-            if path.is_file():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        partial.rename(whole)
-        for path in self._checkpoints.iterdir():
-            if path.name.isdecimal() and path != whole:
-                shutil.rmtree(path)
 
     def keep_metrics(self, rows: int) -> None:
         """Drops the rows written after the checkpoint: the run is about to write them again."""

@@ -20,14 +20,18 @@ class Task:
         try:
             with self._make(1) as example:
                 self.observation_spec, self.action_spec = example.observation_spec, example.action_spec
-                one_reward = not example.groups and example.reward_spec.shape == ()
+                self.specs, self.groups = example.specs, example.groups
         except Exception as error:
             # Simulators refuse a wrong id or option with any kind of exception.
             raise RunError(f"Cannot make the env: {error}") from error
-        if not one_reward:
-            raise RunError(
-                f"{env} has several agents or objectives, but the algorithms take one reward a step."
-            )
+        if self.specs.reward.shape != ():
+            raise RunError(f"{env} has several objectives, but the algorithms take one reward a step.")
+        self.check_agents()
+
+    def check_agents(self) -> None:
+        """Raises unless the env has as many agents as the algorithm takes."""
+        if self.groups or "player" in self.specs.state:
+            raise RunError(f"{self.name} has several agents, but this algorithm has one. Try ippo or idqn.")
 
     def maker(self, num_envs: int) -> Callable[[], Env]:
         """A function that a worker can call to build its envs."""

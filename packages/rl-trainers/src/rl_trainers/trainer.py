@@ -4,27 +4,26 @@ import os
 import shlex
 import statistics
 import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import registry, settings
+from . import learners, registry, settings
 from .algorithm import Source
+from .callback import Callback
+from .checkpoints import STATE, own_part
 from .config import Config
 from .errors import Interrupted, NotFinite, RunError
-from .metrics import Averages, finite_numbers
+from .metrics import Tally, finite_numbers
+from .precision import use_bfloat16
 from .progress import ProgressReport
 from .randomness import Randomness
 from .run_folder import RunFolder
 from .state_file import load_state, save_state
 from .stopping import deferred_signals
-
-RECENT_EPISODES = 20
-_STATE = "trainer.safetensors"
 
 
 class Trainer:
@@ -34,13 +33,18 @@ class Trainer:
 
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
-        self.steps, self.episodes, self.train_seconds = 0, 0, 0.0
-        self._rows = 0
-        self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._averages = Averages()
+        self._tally = Tally()
+        self._leading = learners.rank() == 0
+        self._callbacks: list[Callback] = []
+        self._stopping = False
         self._randomness = Randomness(config.seed, config.device)
         with self._own_torch():
             self.algorithm = registry.find(name)(config)
+        if config.precision == "bfloat16":
+            use_bfloat16(self.algorithm)
+        if not self._leading:
+            # All learners start from the same weights, and then each draws its own numbers.
+            self._randomness = Randomness(self.algorithm.data_seed, config.device)
 
     @classmethod
     def create(
@@ -57,24 +61,35 @@ class Trainer:
         trainer = cls(algorithm, resolved)
         title = "-".join(filter(None, [algorithm, getattr(resolved, "env", None)]))
         text = settings.to_yaml(algorithm, resolved)
-        trainer._folder = RunFolder.create(Path(out) if out else None, title, text)
+        path = RunFolder.create(Path(out) if out else None, title, text).path if trainer._leading else Path()
+        trainer._folder = RunFolder(learners.gather(path)[0])
         return trainer
 
     @classmethod
     def load(
-        cls, run: str | os.PathLike, *, steps: int | None = None, device: str | None = None
+        cls,
+        run: str | os.PathLike,
+        *,
+        steps: int | None = None,
+        device: str | None = None,
+        checkpoint: int | str | None = None,
     ) -> "Trainer":
-        """The run in the folder `run` at its last checkpoint, optionally with a new total or device."""
+        """The run in the folder `run`, optionally with a new total or device.
+
+        `checkpoint` is a saved step or "best", to evaluate or export. Training always goes on from the last.
+        """
         folder = RunFolder.open(Path(run))
         saved = settings.read_settings(folder.config)
         name = str(saved.pop("algorithm", None))
-        changes = {
-            key: value for key, value in {"steps": steps, "device": device}.items() if value is not None
-        }
+        given = {"steps": steps, "device": device}
+        changes = {key: value for key, value in given.items() if value is not None}
         origins = dict.fromkeys(saved.keys() - changes.keys(), f" in {folder.config}")
         trainer = cls(name, settings.validate(name, registry.find(name).Config, saved | changes, origins))
         trainer._folder = folder
-        trainer._restore()
+        if checkpoint is not None:
+            trainer._restore(folder.checkpoints.state_file(checkpoint))
+        elif latest := folder.checkpoints.latest():
+            trainer._restore(latest / STATE)
         return trainer
 
     @property
@@ -82,9 +97,18 @@ class Trainer:
         return self._folder.path
 
     @property
+    def steps(self) -> int:
+        return self._tally.steps
+
+    @property
+    def train_seconds(self) -> float:
+        """Wall time of the loop, less evaluation and checkpoints."""
+        return self._tally.seconds["train"]
+
+    @property
     def mean_return(self) -> float | None:
         """Of the last 20 training episodes, exploration included."""
-        return statistics.fmean(self._recent) if self._recent else None
+        return self._tally.mean_return
 
     def policy(self) -> torch.nn.Module:
         """A snapshot of the learned policy, without exploration: TensorDict in, TensorDict out."""
@@ -98,110 +122,149 @@ class Trainer:
         with _threads(self.config.threads), Randomness(seed, self.config.device).active():
             return self.algorithm.evaluate(episodes, seed)
 
-    def run(self, until: int | None = None, *, quiet: bool = False) -> "Trainer":
+    def stop(self) -> None:
+        """Makes `run` save a checkpoint and return, once the present batch is done."""
+        self._stopping = True
+
+    def run(
+        self, until: int | None = None, *, quiet: bool = False, callbacks: Iterable[Callback] = ()
+    ) -> "Trainer":
         """Trains up to `until` steps, by default the config's, and saves a checkpoint."""
         total = self.config.steps if until is None else until
-        with self._folder.locked(), self._own_torch(), closing(self.algorithm.source()) as source:
-            # Whatever is on disk is the truth: an error may have left this object ahead of it, or another
-            # process behind it.
-            if checkpoint := self._restore():
-                source.load(checkpoint)
-            self._folder.write_config(settings.to_yaml(self.name, self.config))
-            self._folder.keep_metrics(self._rows)
-            with deferred_signals() as signals, ProgressReport(self.steps, total, quiet=quiet) as report:
-                self._loop(source, total, signals, report)
+        self._callbacks, self._stopping = list(callbacks) * self._leading, False
+        with ExitStack() as stack:
+            if self._leading:
+                stack.enter_context(self._folder.locked())
+            stack.enter_context(self._own_torch())
+            source = stack.enter_context(closing(self.algorithm.source()))
+            self._resume(source)
+            signals = stack.enter_context(deferred_signals())
+            report = stack.enter_context(ProgressReport(self.steps, total, quiet=quiet or not self._leading))
+            stack.callback(self._tell, "on_end")
+            self._tell("on_start")
+            self._loop(source, total, signals, report)
         if signals:
-            message = f"Saved a checkpoint at step {self.steps:,}. To go on: rl resume {self._quoted_path}"
-            raise Interrupted(message, signals[0])
+            resume = f"rl resume {shlex.quote(str(self.path))}"
+            raise Interrupted(f"Saved a checkpoint at step {self.steps:,}. To go on: {resume}", signals[0])
         return self
 
     def _loop(self, source: Source, total: int, signals: list[int], report: ProgressReport) -> None:
+        config, tally = self.config, self._tally
         self._save(source)
-        saved_at = self.train_seconds
-        while self.steps < total and not signals:
-            before, started = self.steps, time.perf_counter()
+        saved_at, stopping = self.train_seconds, False
+        while tally.steps < total and not stopping:
+            before, started = tally.steps, time.perf_counter()
             self._advance(source)
             if report.due():
-                report.show(self.steps, self.mean_return)
-            self.train_seconds += time.perf_counter() - started
-            evaluating = _crossed(before, self.steps, self.config.eval_every)
-            if evaluating:
-                self._averages.add({"eval_return": statistics.fmean(self.evaluate())})
-            if evaluating or self.steps >= total or _crossed(before, self.steps, self.config.log_every):
-                self._log()
-            if self.train_seconds - saved_at >= self.config.checkpoint_seconds:
+                report.show(tally.steps, self.mean_return)
+            tally.seconds["train"] += time.perf_counter() - started
+            if _crossed(before, tally.steps, config.eval_every):
+                self._log(self._evaluation())
+            elif not config.eval_every and tally.reached(config.target_return):
+                self.stop()
+                self._log({})
+            elif tally.steps >= total or _crossed(before, tally.steps, config.log_every):
+                self._log({})
+            due = self.train_seconds - saved_at >= config.checkpoint_seconds
+            wishes = learners.gather((self._stopping or bool(signals), due))
+            stopping, due = map(any, zip(*wishes, strict=True))
+            if due:
                 self._save(source)
                 saved_at = self.train_seconds
-        report.show(self.steps, self.mean_return)
+        report.show(tally.steps, self.mean_return)
         self._save(source)
 
     def _advance(self, source: Source) -> None:
+        tally = self._tally
         try:
             for batch in source.advance():
+                started = time.perf_counter()
                 for metrics in self.algorithm.update(batch):
                     self.algorithm.updates += 1
-                    self._averages.add(finite_numbers(metrics, batch))
+                    numbers = finite_numbers(metrics, batch)
+                    tally.add(numbers)
+                    self._tell("on_update", batch, numbers)
+                tally.seconds["update"] += time.perf_counter() - started
         except NotFinite as error:
-            kept = f"The last good checkpoint is {self._folder.latest_checkpoint()}."
+            kept = f"The last good checkpoint is {self._folder.checkpoints.latest()}."
             raise NotFinite(f"Stopped after step {self.steps:,}: {error}. {kept}") from None
-        self.steps = source.steps
-        self.episodes += len(source.finished)
-        for episode_return, length in source.finished:
-            self._recent.append(episode_return)
-            self._averages.add({"return": episode_return, "length": length})
+        tally.seconds["sample"] += getattr(source, "sample_seconds", 0.0)
+        tally.steps = learners.gather(source.steps)[0]
+        tally.add_episodes(source.finished)
 
-    def _log(self) -> None:
-        self._folder.add_metrics(self._counters() | self._averages.drain())
-        self._rows += 1
+    def _evaluation(self) -> dict[str, float]:
+        score, tally, target = statistics.fmean(self.evaluate()), self._tally, self.config.target_return
+        score = learners.gather(score)[0]
+        if tally.best_return is None or score >= tally.best_return:
+            tally.best_return = score
+            state = self._state()
+            if self._leading:
+                self._folder.checkpoints.save_best(state)
+        if target is not None and score >= target:
+            self.stop()
+        return {"eval_return": score}
+
+    def _log(self, extra: dict[str, float]) -> None:
+        row = self._counters() | self._tally.drain() | extra
+        if self._leading:
+            self._folder.add_metrics(row)
+        self._tell("on_log", row)
+
+    def _tell(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, hook)(self, *arguments)
 
     def _counters(self) -> dict[str, Any]:
+        return self._tally.counters() | {"updates": self.algorithm.updates}
+
+    def _state(self) -> dict[str, Any]:
         return {
-            "steps": self.steps,
-            "train_seconds": round(self.train_seconds, 3),
-            "episodes": self.episodes,
-            "updates": self.algorithm.updates,
+            "tally": self._tally.state_dict(),
+            "randomness": self._randomness.state_dict(),
+            "algorithm": self.algorithm.snapshot(),
         }
 
     def _save(self, source: Source) -> None:
-        latest = self._folder.latest_checkpoint()
-        if latest is None or int(latest.name) != self.steps:
-            with self._folder.new_checkpoint(self.steps) as checkpoint:
-                state = {
-                    "counters": self._counters(),
-                    "rows": self._rows,
-                    "recent": list(self._recent),
-                    "averages": self._averages.state_dict(),
-                    "randomness": self._randomness.state_dict(),
-                    "algorithm": self.algorithm.snapshot(),
-                }
-                save_state(state, checkpoint / _STATE)
-                source.save(checkpoint)
-        self._folder.write_summary(
-            {"algorithm": self.name, **self._counters(), "mean_return": self.mean_return}
-        )
+        checkpoints = self._folder.checkpoints
+        whole = checkpoints.path / str(self.steps)
+        if not learners.gather(whole.exists())[0]:
+            with checkpoints.new(self.steps, self.config.keep_checkpoints) as folder:
+                state = self._state()
+                if not self._leading:
+                    # Weights and moments are the first learner's. Running statistics may differ.
+                    state["algorithm"] = dict(self.algorithm.named_buffers())
+                save_state(state, folder / STATE)
+                source.save(folder)
+            self._tell("on_checkpoint", whole)
+        if self._leading:
+            returns = {"mean_return": self.mean_return, "best_eval_return": self._tally.best_return}
+            self._folder.write_summary({"algorithm": self.name, **self._counters(), **returns})
 
-    def _restore(self) -> Path | None:
-        checkpoint = self._folder.latest_checkpoint()
-        if checkpoint is None:
-            return None
-        state = load_state(checkpoint / _STATE)
+    def _resume(self, source: Source) -> None:
+        """What is on disk is the truth: an error may have left this object ahead, or another run behind."""
+        if checkpoint := self._folder.checkpoints.latest():
+            self._restore(checkpoint / STATE)
+            own = own_part(checkpoint)
+            if not own.exists():
+                raise RunError(f"{self.path} was trained by fewer than {learners.count()} processes.")
+            if not self._leading:
+                state = load_state(own / STATE)
+                self._randomness.load_state_dict(state["randomness"])
+                for name, buffer in self.algorithm.named_buffers():
+                    buffer.copy_(state["algorithm"][name])
+            source.load(own)
+        if self._leading:
+            self._folder.write_config(settings.to_yaml(self.name, self.config))
+            self._folder.keep_metrics(self._tally.rows)
+
+    def _restore(self, file: Path) -> None:
+        state = load_state(file)
         try:
             self.algorithm.restore(state["algorithm"])
         except (RuntimeError, KeyError) as error:
-            raise RunError(
-                f"{checkpoint} does not fit {self._folder.config}. Was that edited? {error}"
-            ) from None
-        counters = state["counters"]
-        self.steps, self.episodes = counters["steps"], counters["episodes"]
-        self.train_seconds, self._rows = counters["train_seconds"], state["rows"]
-        self._recent = deque(state["recent"], maxlen=RECENT_EPISODES)
-        self._averages.load_state_dict(state["averages"])
+            raise RunError(f"{file} does not fit {self._folder.config}. Was that edited? {error}") from None
+        self._tally.load_state_dict(state["tally"])
         self._randomness.load_state_dict(state["randomness"])
-        return checkpoint
-
-    @property
-    def _quoted_path(self) -> str:
-        return shlex.quote(str(self.path))
 
     @contextmanager
     def _own_torch(self) -> Iterator[None]:
@@ -223,6 +286,9 @@ def _crossed(before: int, after: int, interval: int) -> bool:
     return interval > 0 and before // interval != after // interval
 
 
-def train(algorithm: str, *, quiet: bool = False, **arguments: Any) -> Trainer:
+def train(
+    algorithm: str, *, quiet: bool = False, callbacks: Iterable[Callback] = (), **arguments: Any
+) -> Trainer:
     """`rl train`: creates a run from the arguments of `Trainer.create` and trains it to the end."""
-    return Trainer.create(algorithm, **arguments).run(quiet=quiet)
+    with learners.joined():
+        return Trainer.create(algorithm, **arguments).run(quiet=quiet, callbacks=callbacks)

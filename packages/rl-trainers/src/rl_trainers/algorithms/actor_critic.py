@@ -18,7 +18,6 @@ from ..config import Size, Width
 from ..networks.actions import Actions, RelaxedActions
 from ..networks.heads import ActionCritic, Actor
 from ..networks.policy import Policy
-from ..optimizer import Optimizer
 from .off_policy import KEYS, OffPolicy, OffPolicyConfig
 
 
@@ -49,9 +48,7 @@ class ActorCritic(OffPolicy):
         self.actor_policy = Policy(self.trunk, actor, self.actions, "sample")
         self.behaviour = self.explore(self.actor_policy)
         self.to(config.device)
-        optimizer = partial(
-            Optimizer, lr=config.lr, max_grad_norm=config.max_grad_norm, betas=self.adam_betas
-        )
+        optimizer = partial(self.make_optimizer, betas=self.adam_betas)
         self.critic_optimizer = optimizer([*critic.parameters(), *self.trunk.parameters()])
         # A loss's own parameters, such as a temperature, belong to its actor term.
         self.actor_optimizer = optimizer([*actor.parameters(), *self.loss.parameters(recurse=False)])

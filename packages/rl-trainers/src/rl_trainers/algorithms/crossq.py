@@ -1,4 +1,4 @@
-"""CrossQ (Bhatt et al., 2024). Batch renormalisation is in the critics only, which are as wide as the actor."""
+"""CrossQ (Bhatt et al., 2024). Only the critics have batch renormalisation, and they are no wider."""
 
 from typing import Any, Literal
 

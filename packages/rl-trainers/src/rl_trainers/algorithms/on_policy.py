@@ -18,7 +18,6 @@ from ..config import Fraction, NonNegative, Positive, Real, Size
 from ..networks.actions import Actions
 from ..networks.heads import Actor
 from ..networks.policy import Policy
-from ..optimizer import Optimizer
 from ..sources.episodes import EpisodeSum
 from ..sources.rollouts import Rollouts
 
@@ -74,17 +73,20 @@ class OnPolicy(Agent):
             "normal",
             log_std=config.log_std,
         )
-        self.critic = init_orthogonal(self.make_mlp(width, 1), last_gain=1.0)
+        self.critic = self.make_critic(width)
         weights = {"entropy_coef": config.entropy_coef, "value_coef": config.value_coef}
         self.loss = self.make_loss(actor, self.critic, keys=KEYS, **weights)
         self.behaviour = self.actor_policy = Policy(self.trunk, actor, self.actions, "scored")
         self.returns, self.return_moments = EpisodeSum(config.num_envs, config.gamma), RunningMoments()
         self.to(config.device)
         learned = [*self.trunk.parameters(), *self.loss.parameters()]
-        self.optimizer = Optimizer(learned, lr=config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
+        self.optimizer = self.make_optimizer(learned, eps=1e-5)
 
     @abstractmethod
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> Any: ...
+
+    def make_critic(self, features: int) -> nn.Module:
+        return init_orthogonal(self.make_mlp(features, 1), last_gain=1.0)
 
     def source(self) -> Source:
         return Rollouts(self, episodes=self.whole_episodes)
@@ -120,12 +122,14 @@ class OnPolicy(Agent):
 
     @torch.no_grad()
     def with_next_features(self, rollout: TensorDict) -> TensorDict:
-        """The next step's features serve, except where the episode or the rollout ends."""
+        """The next step's features serve, except where the episode, the rollout or the valid steps end."""
         ends = rollout.get(("next", "done")).clone()
+        if (mask := rollout.get("mask", None)) is not None:
+            ends |= mask & ~mask.roll(-1, 1)
         ends[:, -1] = True
         following: Tensor = rollout.get("critic_features").roll(-1, 1)
         last = rollout.get("next").select("observation", "memory", strict=False)[ends]
-        following[ends] = self.trunk(last.unsqueeze(1))[-1].squeeze(1)
+        following[ends] = self.with_features(last.unsqueeze(1)).get("critic_features").squeeze(1)
         return rollout.set("next_features", following)
 
     def with_advantage(self, rollout: TensorDict) -> Any:

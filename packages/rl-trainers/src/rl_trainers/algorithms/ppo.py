@@ -14,7 +14,7 @@ from ..algorithm import Metrics
 from ..config import Positive, Size
 from .on_policy import OnPolicy, OnPolicyConfig
 
-_LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value_target")
+_LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value_target", "mask")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,6 @@ from ..config import Count, Fraction, Positive, Size, Width
 from ..networks.actions import JointActions
 from ..networks.heads import Greedy
 from ..networks.policy import Policy
-from ..optimizer import Optimizer
 from .off_policy import KEYS, OffPolicy, OffPolicyConfig
 
 
@@ -69,15 +68,13 @@ class QLearning(OffPolicy):
         epsilon = Linear(config.epsilon_start, config.epsilon_end, config.epsilon_steps, config.warmup_steps)
         self.behaviour = EpsilonGreedy(self.actor_policy, spec, epsilon)
         self.to(config.device)
-        self.optimizer = Optimizer(
-            self.actor_policy.parameters(), lr=config.lr, max_grad_norm=config.max_grad_norm
-        )
+        self.optimizer = self.make_optimizer(self.actor_policy.parameters())
 
     @abstractmethod
     def make_loss(self, network: nn.Module, **options: Any) -> Any: ...
 
     def action_values(self) -> Any:
-        """A function from the network's output to expected returns. It travels to workers; the loss does not."""
+        """Turns the network's output into expected returns. It travels to workers; the loss does not."""
         return nn.Identity()
 
     def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:

@@ -1,5 +1,6 @@
 """Batches from a replay buffer that fresh rollouts keep filling."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,19 +56,26 @@ class Replay(Rollouts):
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         config, buffer = self._config, self._buffer
         try:
-            buffer.extend(rollout.exclude(*_NOT_REPLAYED))
+            self._store(rollout.exclude(*_NOT_REPLAYED))
         except MemoryError as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
         if config.prioritized:
             progress = min(self.steps / max(config.priority_beta_steps, 1), 1.0)
             buffer.sampler.beta = min(config.priority_beta + progress * (1 - config.priority_beta), 1.0)
-        for _ in range(self._updates_by(self.steps) - self._updates_by(self.steps - rollout.numel())):
+        self.sample_seconds = 0.0
+        due = self._updates_by(self.steps) - self._updates_by(self.steps - rollout.numel())
+        for _ in range(due if len(buffer) else 0):
+            started = time.perf_counter()
             batch = buffer.sample(self._draws)
             if config.buffer_device != config.device:
                 batch = batch.to(config.device)
+            self.sample_seconds += time.perf_counter() - started
             yield batch
             if config.prioritized:
                 buffer.update_priority(batch.get("index"), batch.get("priority"))
+
+    def _store(self, rollout: TensorDict) -> None:
+        self._buffer.extend(rollout)
 
     def _updates_by(self, steps: int) -> int:
         return int(max(steps - self._config.warmup_steps, 0) * self._config.updates_per_step)

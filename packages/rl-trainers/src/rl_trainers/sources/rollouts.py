@@ -35,7 +35,7 @@ class Rollouts:
                 agent.behaviour,
                 frames_per_batch=envs_per_batch * config.rollout_steps,
                 workers=config.workers,
-                seed=config.seed,
+                seed=agent.data_seed,
                 sync=config.sync,
                 backend=config.backend,
                 max_staleness=None if config.sync or episodes else config.max_staleness,

@@ -1,0 +1,64 @@
+"""`rl train --backend ray`, on a real cluster on loopback."""
+
+import json
+import os
+import sys
+import tempfile
+
+import pytest
+
+from rl_trainers.cli import main
+
+COMMAND = "train ppo --env CartPole-v1 --steps 128 --num-envs 2 --rollout-steps 16 --epochs 1 --hidden 8"
+
+
+def train(run):
+    return main([*COMMAND.split(), "--workers", "2", "--backend", "ray", "--out", str(run)])
+
+
+@pytest.fixture
+def ray(ray_environment, monkeypatch):
+    # A short folder of its own, as it holds socket paths.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        monkeypatch.setenv("RAY_enable_worker_prestart", "0")
+        monkeypatch.setenv("RAY_raylet_start_wait_time_s", "200")
+        monkeypatch.delenv("RAY_ADDRESS", raising=False)
+        import ray
+
+        yield ray
+        ray.shutdown()
+
+
+@pytest.fixture
+def cluster(ray, monkeypatch):
+    from ray.cluster_utils import Cluster
+
+    head = {"num_cpus": 2, "include_dashboard": False, "no_monitor": True, "include_log_monitor": False}
+    nodes = Cluster(initialize_head=True, head_node_args=head)
+    monkeypatch.setenv("RAY_ADDRESS", nodes.address)
+    yield
+    ray.shutdown()
+    nodes.shutdown()
+
+
+def test_without_a_cluster_none_is_started_and_the_message_says_how(ray, tmp_path, capsys):
+    assert train(tmp_path / "run") == 1
+    message = capsys.readouterr().err
+    assert all(part in message for part in ("error: No Ray cluster is named", "ray start", "RAY_ADDRESS"))
+    assert "Traceback" not in message
+    assert not ray.is_initialized()
+    assert not (tmp_path / "run").exists()
+
+
+def test_training_runs_on_two_actors(ray, cluster, tmp_path, capsys):
+    run = tmp_path / "run"
+    assert train(run) == 0
+    assert json.loads((run / "summary.json").read_text())["steps"] == 128
+    actors = ray._private.state.actors().values()
+    assert [actor["ActorClassName"] for actor in actors] == ["_Actor"] * 2
+
+    capsys.readouterr()
+    assert main(["eval", str(run), "--episodes", "2", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["returns"]) == 2
