@@ -1,10 +1,27 @@
 """One batched environment interface over many simulators."""
 
+from .check import check_env
 from .env import Env
+from .export import to_gymnasium
 from .factory import make, wrap
+from .first_ready import FirstReady
+from .parallel import WorkerError
 from .serial import Simulator
 from .specs import EnvSpecs
 from .tensor_env import TensorEnv
 from .transform import Inner, Transform
 
-__all__ = ["Env", "EnvSpecs", "Inner", "Simulator", "TensorEnv", "Transform", "make", "wrap"]
+__all__ = [
+    "Env",
+    "EnvSpecs",
+    "FirstReady",
+    "Inner",
+    "Simulator",
+    "TensorEnv",
+    "Transform",
+    "WorkerError",
+    "check_env",
+    "make",
+    "to_gymnasium",
+    "wrap",
+]

@@ -68,6 +68,11 @@ def to_array(leaf: Any) -> np.ndarray:
     return leaf if type(leaf) is np.ndarray else leaf.numpy(force=True)
 
 
+def to_arrays(tree: Any) -> Any:
+    """Columns of NumPy arrays."""
+    return map_leaves(to_array, tree)
+
+
 def to_tensor(leaf: Any) -> torch.Tensor:
     return torch.from_numpy(leaf) if type(leaf) is np.ndarray else leaf
 
@@ -75,6 +80,12 @@ def to_tensor(leaf: Any) -> torch.Tensor:
 def to_device(tree: Any, device: torch.device) -> Any:
     """Columns of tensors on `device`."""
     return map_leaves(lambda leaf: to_tensor(leaf).to(device), tree)
+
+
+def copied(tree: Any) -> Any:
+    """A snapshot for saving: arrays become tensors of their own, and other values stay."""
+    arrays = torch.Tensor | np.ndarray
+    return map_leaves(lambda x: to_tensor(x).detach().clone() if isinstance(x, arrays) else x, tree)
 
 
 def from_tensordict(value: Any) -> Any:

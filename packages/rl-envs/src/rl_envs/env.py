@@ -1,33 +1,23 @@
-"""The batched env: its interface, same-step reset and the rollout loop."""
+"""The batched env: what a subclass writes and what a caller uses."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, Self, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl_specs import Composite, Spec
 
-from .columns import (
-    Columns,
-    from_tensordict,
-    map_leaves,
-    put,
-    to_array,
-    to_device,
-    to_tensor,
-    to_tensordict,
-)
+from .columns import Columns, copied, from_tensordict, to_tensordict
+from .loop import Loop, Policy
 from .recording import record
-from .seeding import RandomActions, derive, env_seeds
-from .specs import EnvSpecs, require_layout, shapes
-from .transform import Inner, Transform
+from .seeding import derive, env_seeds
+from .specs import EnvSpecs
+from .transform import Transform
 
-Policy = Callable[[TensorDict], TensorDictBase]
 STATE_VERSION = 1
 
 
@@ -41,6 +31,8 @@ class Env:
 
     numpy = False
     """Whether `_reset` and `_step` take and return NumPy arrays instead of tensors on `device`."""
+    simulator: Any = None
+    """The batched object that an adapter wraps, which `call` and `close` go to."""
     restorable = False
     """Whether `state_dict` holds the simulator's state. If not, loading starts new episodes."""
     groups: Mapping[str, Sequence[str]] = {}
@@ -52,17 +44,14 @@ class Env:
         self.num_envs = num_envs
         self.device = torch.empty(0, device=device).device
         self.simulator_specs = self.specs = specs.to(self.device)
-        self.transforms = nn.ModuleList()
+        self.transforms: list[Transform] = []
+        self.inner_specs: list[EnvSpecs] = []
+        """The specs inside each transform."""
         self.training = True
-        self.generator = torch.Generator(self.device)
         self.closed = False
-        self._inners: list[Inner] = []
-        self._chain_reset, self._chain_step = self._source_reset, self._source_step
-        self._state: Columns | None = None
-        self._steps = 0
-        self._root_seed = secrets.randbits(63)
-        self.generator.manual_seed(self._root_seed)
-        self._prepare()
+        seed = secrets.randbits(63)
+        self.generator = torch.Generator(self.device).manual_seed(seed)
+        self._loop = Loop(self, seed)
 
     # What a subclass writes.
 
@@ -85,8 +74,8 @@ class Env:
         raise NotImplementedError
 
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
-        target = getattr(self, name)
-        return [target(*args, **kwargs) if callable(target) else target] * len(rows)
+        target = getattr(self if self.simulator is None else self.simulator, name)
+        return [invoke(target, args, kwargs)] * len(rows)
 
     def _render(self, rows: list[int]) -> Sequence[Any]:
         raise NotImplementedError(f"{type(self).__name__} does not render.")
@@ -96,6 +85,8 @@ class Env:
 
     def _close(self) -> None:
         """Releases the simulator."""
+        if hasattr(self.simulator, "close"):
+            self.simulator.close()
 
     # What a caller uses.
 
@@ -120,13 +111,11 @@ class Env:
         for transform in transforms:
             if not isinstance(transform, Transform):
                 raise TypeError(f"Expected an instance of Transform, but got {transform!r}.")
-            inner = Inner(self, self.specs, self._chain_reset, self._chain_step)
-            self.specs = transform.transform_specs(self.specs).to(self.device)
+            specs = transform.transform_specs(self.specs).to(self.device)
             self.transforms.append(transform.to(self.device))
-            self._inners.append(inner)
-            self._chain_reset = partial(transform.reset, inner)
-            self._chain_step = partial(transform.step, inner)
-            self._prepare()
+            self.inner_specs.append(self.specs)
+            self.specs = specs
+            self._loop = Loop(self, self._loop.seed)
         return self
 
     def train(self, mode: bool = True) -> Self:
@@ -151,30 +140,32 @@ class Env:
             value.copy_(statistics[name])
 
     def _statistics(self) -> dict[str, Tensor]:
-        parts = enumerate(cast(Iterable[Transform], self.transforms))
+        parts = enumerate(self.transforms)
         return {f"{i}.{name}": value for i, part in parts for name, value in part.statistics().items()}
 
     def seed(self, seed: int) -> Self:
         """Seeds the simulator, the transforms and the random actions. Episodes under way are dropped."""
+        self._require_open()
         self._seed(env_seeds(seed, self.num_envs))
-        self._root_seed, self._steps = int(seed), 0
-        self.generator.manual_seed(derive(self._root_seed, 0))
-        self._prepare()
+        self.generator.manual_seed(derive(int(seed), 0))
+        self._loop = Loop(self, int(seed))
         return self
 
     def reset(self, seed: int | None = None) -> TensorDict:
         """Starts a new episode in every env and returns the state `[env]`."""
+        self._require_open()
         if seed is not None:
             self.seed(seed)
-        return to_tensordict(self._restart(), (self.num_envs,))
+        return to_tensordict(self._loop.restart(), (self.num_envs,))
 
     def step(self, state: TensorDictBase) -> tuple[TensorDict, TensorDict]:
         """Takes `state["action"]`. Returns the transition and the state to act on next, both `[env]`."""
         self._require_open()
-        if self._state is None:
+        loop = self._loop
+        if loop.state is None:
             raise RuntimeError("Call reset() before step().")
-        transition = self._advance(self._checked(from_tensordict(state)))
-        return to_tensordict(transition, (self.num_envs,)), to_tensordict(self._state, (self.num_envs,))
+        transition = loop.advance(loop.checked(from_tensordict(state)))
+        return to_tensordict(transition, (self.num_envs,)), to_tensordict(loop.state, (self.num_envs,))
 
     def rollout(self, steps: int, policy: Policy | None = None, *, grad: bool = False) -> TensorDict:
         """Takes `steps` steps from where the env is and returns them as `[env, time]`.
@@ -186,11 +177,9 @@ class Env:
         if steps < 1:
             raise ValueError(f"steps must be at least 1, but is {steps}.")
         with torch.set_grad_enabled(grad):
-            columns = record(self._transitions(steps, policy), steps)
+            columns = record(self._loop.transitions(steps, policy), steps)
         if grad:
-            self._state = map_leaves(_detached, self._state)
-            for inner in self._inners:
-                inner.memory = map_leaves(_detached, inner.memory)
+            self._loop.detach()
             self._detach()
         return to_tensordict(columns, (self.num_envs, steps))
 
@@ -200,47 +189,49 @@ class Env:
 
     def render(self, rows: Sequence[int] | None = None) -> Tensor:
         """A picture of each env (or of those in `rows`), as uint8 `[env, height, width, 3]`."""
-        return torch.from_numpy(np.stack(self._render(self._selection(rows))))
+        frames = self._render(self._selection(rows))
+        if not all(isinstance(frame, np.ndarray) for frame in frames):
+            raise ValueError('To render, make the env with render_mode="rgb_array".')
+        return torch.from_numpy(np.stack(frames))
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of tensors and JSON values from which `load_state_dict` goes on."""
-        running = self.restorable and self._state is not None
-        snapshot = {
-            "generator": self.generator.get_state(),
-            "random_actions": self._random.state_dict(),
-            "transforms": dict(self.transforms.state_dict()),
-            "state": self._state if running else None,
-            "memory": {str(i): inner.memory for i, inner in enumerate(self._inners)} if running else None,
-        }
+        loop, episodes = self._loop, None
+        if self.restorable and loop.state is not None:
+            generator = self.generator.get_state()
+            episodes = {"simulator": self._save(), "generator": generator, "loop": loop.state_dict()}
         return {
             "version": STATE_VERSION,
-            "num_envs": self.num_envs,
-            "seed": self._root_seed,
-            "steps": self._steps,
-            "simulator": self._save() if running else None,
-            **map_leaves(_copied, snapshot),
+            "made": self._made(),
+            "seed": loop.seed,
+            "steps": loop.steps,
+            "transforms": [copied(dict(transform.state_dict())) for transform in self.transforms],
+            "episodes": episodes,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Goes on from a snapshot of an env that was made with the same arguments."""
-        for key, value in (("version", STATE_VERSION), ("num_envs", self.num_envs)):
-            if saved.get(key) != value:
-                raise ValueError(f"The saved state has {key} {saved.get(key)}, but this env has {value}.")
-        if saved["state"] is not None:
-            state = {key: value for key, value in saved["state"].items() if key in self._state_keys}
-            require_layout(self.specs.state, state, self.num_envs, "The saved state")
-        self.transforms.load_state_dict(saved["transforms"])
-        if saved["state"] is None:
+        self._require_open()
+        if saved.get("version") != STATE_VERSION:
+            raise ValueError(f"The saved state has version {saved.get('version')}, not {STATE_VERSION}.")
+        if saved["made"] != self._made():
+            raise ValueError(f"The state was saved by an env with {saved['made']}, not {self._made()}.")
+        if (episodes := saved["episodes"]) is None:
             # A seed that depends on the progress made, so that a resumed run does not replay its start.
             self.seed(derive(saved["seed"], saved["steps"], 0) if saved["steps"] else saved["seed"])
-            return
-        self._load(saved["simulator"])
-        self._root_seed, self._steps = saved["seed"], saved["steps"]
-        self.generator.set_state(saved["generator"].cpu())
-        self._random.load_state_dict(saved["random_actions"])
-        self._state = to_device(map_leaves(_copied, saved["state"]), self.device)
-        for i, inner in enumerate(self._inners):
-            inner.memory = to_device(map_leaves(_copied, saved["memory"][str(i)]), self.device)
+        else:
+            loop = Loop(self, saved["seed"])
+            loop.steps = saved["steps"]
+            loop.load_state_dict(episodes["loop"])
+            self._load(episodes["simulator"])
+            self.generator.set_state(episodes["generator"].cpu())
+            self._loop = loop
+        for transform, state in zip(self.transforms, saved["transforms"], strict=True):
+            transform.load_state_dict(state)
+
+    def _made(self) -> dict[str, int]:
+        """What a saved state must agree on."""
+        return {"num_envs": self.num_envs, "transforms": len(self.transforms)}
 
     def close(self) -> None:
         """Releases simulators, threads and processes. Closing twice is harmless."""
@@ -254,84 +245,6 @@ class Env:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    # The loop.
-
-    def _prepare(self) -> None:
-        """Decides all that the loop would otherwise ask at every step."""
-        # With nothing between a host simulator and the caller, columns stay NumPy until they are handed out.
-        self._host = self.numpy and not self._inners and self.device.type == "cpu"
-        self._all = (
-            np.arange(self.num_envs) if self._host else torch.arange(self.num_envs, device=self.device)
-        )
-        self._state_keys = tuple(self.specs.state.keys())
-        self._action_shapes = shapes(self.specs.action, self.num_envs)
-        seed = derive(self._root_seed, 1)
-        self._random = RandomActions(self.specs.action, self.num_envs, seed, numpy=self._host)
-        self._state = None
-        self._step_checked = False
-
-    def _source_reset(self, rows: Any) -> Columns:
-        if self._host or not self.numpy:
-            return self._reset(rows)
-        return to_device(self._reset(to_array(rows)), self.device)
-
-    def _source_step(self, inputs: Columns, rows: Any) -> Columns:
-        if not self.numpy:
-            return self._step(inputs["action"], rows)
-        data = self._step(map_leaves(to_array, inputs["action"]), to_array(rows))
-        return data if self._host else to_device(data, self.device)
-
-    def _restart(self) -> Columns:
-        self._require_open()
-        for inner in self._inners:
-            inner.memory = {}
-        state = self._chain_reset(self._all)
-        require_layout(self.specs.state, state, self.num_envs, "The result of a reset")
-        self._state = {**state, "is_init": self._all >= 0}
-        return self._state
-
-    def _transitions(self, steps: int, policy: Policy | None) -> Iterator[Columns]:
-        for _ in range(steps):
-            state = self._state or self._restart()
-            if policy is None:
-                # Nothing renews what an earlier policy carried, so it is left behind.
-                inputs = {key: state[key] for key in self._state_keys}
-                inputs["is_init"] = state["is_init"]
-                inputs["action"] = self._random.draw(state.get("action_mask"))
-            else:
-                output = from_tensordict(policy(to_tensordict(state, (self.num_envs,))))
-                if type(output) is not dict:
-                    raise TypeError(f"A policy must return a TensorDict, not a {type(output).__name__}.")
-                # The env's own observation is recorded even if the policy replaced it, as under `next`.
-                inputs = self._checked({**state, **output, "observation": state["observation"]})
-            yield self._advance(inputs)
-
-    def _checked(self, inputs: Columns) -> Columns:
-        if "action" not in inputs:
-            raise KeyError(f"No 'action' was written. The state holds {sorted(inputs)}.")
-        found = map_leaves(lambda leaf: leaf.shape, inputs["action"])
-        if found != self._action_shapes:
-            found, expected = map_leaves(list, found), map_leaves(list, self._action_shapes)
-            raise ValueError(f"'action' has shape {found}, but this env takes {expected}.")
-        return inputs
-
-    def _advance(self, inputs: Columns) -> Columns:
-        """Steps all envs, resets those that ended, and returns the transition. Takes over `inputs`."""
-        carried = inputs.pop("next", None) or {}
-        data = self._chain_step(inputs, self._all)
-        if not self._step_checked:
-            require_layout(self.specs.step, data, self.num_envs, "The result of a step")
-            self._step_checked = True
-        self._steps += 1
-        done = data["terminated"] | data["truncated"]
-        state = {key: data[key] for key in self._state_keys}
-        ended = done.nonzero()[0] if self._host else done.nonzero(as_tuple=True)[0]
-        if ended.shape[0]:
-            state = put(state, ended, self._chain_reset(ended))
-        self._state = {**carried, **state, "is_init": done}
-        inputs["next"] = {**carried, **data, "done": done}
-        return inputs
-
     def _selection(self, rows: Sequence[int] | None) -> list[int]:
         self._require_open()
         chosen = list(range(self.num_envs)) if rows is None else [int(row) for row in rows]
@@ -344,9 +257,6 @@ class Env:
             raise RuntimeError("This env is closed.")
 
 
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) else leaf
-
-
-def _copied(leaf: Any) -> Any:
-    return to_tensor(leaf).detach().clone() if isinstance(leaf, Tensor | np.ndarray) else leaf
+def invoke(target: Any, args: tuple, kwargs: dict) -> Any:
+    """What `Env.call` does with an attribute."""
+    return target(*args, **kwargs) if callable(target) else target

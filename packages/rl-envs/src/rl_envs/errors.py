@@ -1,4 +1,4 @@
-"""The two messages that every adapter needs: an unknown name and a missing simulator."""
+"""Finding simulators: by name, by package and by the origin of their class."""
 
 import difflib
 import importlib
@@ -13,6 +13,11 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> ValueError:
     near = near or difflib.get_close_matches(name.lower(), choices, 3, 0.0)
     hint = f" The nearest are {', '.join(repr(choices[match]) for match in near)}." if near else ""
     return ValueError(f"Unknown {kind} {name!r}.{hint}")
+
+
+def comes_from(simulator: object, package: str) -> bool:
+    """Whether a class of `simulator` is defined in `package`, which is not imported to find out."""
+    return any(kind.__module__.partition(".")[0] == package for kind in type(simulator).__mro__)
 
 
 def require(module: str, package: str) -> ModuleType:

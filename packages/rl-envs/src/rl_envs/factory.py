@@ -2,45 +2,91 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import gymnasium
 import torch
 
+from .adapters import dm_env, envpool, isaac, jax, openspiel, pettingzoo, smac, unity, vmas
 from .adapters import gymnasium as gymnasium_adapter
+from .adapters.gymnasium import GymnasiumSimulator, OldGym
+from .adapters.gymnasium_vector import GymnasiumVector
 from .env import Env
-from .errors import unknown
+from .errors import comes_from, unknown
+from .parallel import WorkerBatch
 from .serial import Simulator, SimulatorBatch
+from .tasks import FittedSimulator, common_specs
 from .transform import Transform
 
-_OWN = {"native": "native", "probe": "probes"}
+Task = str | Callable[..., Any]
+
+
+def _find_own(prefix: str, module: str, name: str, **options: Any) -> Callable[..., Env]:
+    known = importlib.import_module(module, __package__).ENVS
+    if name not in known:
+        raise unknown("env", f"{prefix}/{name}", [f"{prefix}/{each}" for each in known])
+    return partial(known[name], **options)
+
+
+# What each prefix of an id is looked up with. The first kind gives a function of `num_envs` and `device`
+# that builds a batch, the second a function that builds one simulator.
+_BATCHED: dict[str, Callable[..., Callable[..., Env]]] = {
+    "native": partial(_find_own, "native", ".native"),
+    "probe": partial(_find_own, "probe", ".probes"),
+    "envpool": envpool.find,
+    "vmas": vmas.find,
+    "brax": jax.find_brax,
+    "jumanji": jax.find_jumanji,
+}
+_SINGLE: dict[str, Callable[..., Callable[[], Simulator]]] = {
+    "dm_control": dm_env.find,
+    "pettingzoo": pettingzoo.find,
+    "openspiel": openspiel.find,
+}
 
 
 def make(
-    id: str | Callable[[], Any],
-    num_envs: int = 1,
+    id: Task | Sequence[Task],
+    num_envs: int | None = None,
     workers: int = 0,
     seed: int | None = None,
     device: torch.device | str = "cpu",
     transforms: Sequence[Transform] = (),
     *,
     threads: int = 0,
+    worker_timeout: float = 120.0,
     **options: Any,
 ) -> Env:
-    """A batch of `num_envs` environments."""
-    if workers:
-        raise NotImplementedError("Worker processes are not there yet.")
-    prefix, _, name = id.partition("/") if isinstance(id, str) else ("", "", "")
-    if prefix in _OWN:
-        known = importlib.import_module(f".{_OWN[prefix]}", __package__).ENVS
-        if name not in known:
-            raise unknown("env", f"{prefix}/{name}", [f"{prefix}/{each}" for each in known])
-        env = known[name](num_envs=num_envs, device=device, **options)
+    """A batch of `num_envs` environments, by default one. Other options go to the simulator.
+
+    `id` is a Gymnasium id, a prefixed one such as `native/CartPole-v1`, a function that returns one
+    simulator, or a subclass of `Env`. A list mixes tasks: env `i` runs task `i % len(id)`.
+    The envs run here, on `threads` threads, or spread over `workers` processes that must answer within
+    `worker_timeout` seconds. `transforms` are applied to the whole batch, the first nearest the simulator.
+    """
+    mixed = isinstance(id, list | tuple)
+    tasks: list[Any] = list(id) if isinstance(id, list | tuple) else [id]
+    num_envs = len(tasks) if num_envs is None else num_envs
+    if not 1 <= len(tasks) <= num_envs:
+        raise ValueError(f"num_envs must be at least {max(len(tasks), 1)}, but is {num_envs}.")
+    if not 0 <= workers <= num_envs or threads < 0:
+        raise ValueError(f"workers must lie between 0 and num_envs ({num_envs}), and threads not below 0.")
+    batched = [build for task in tasks if (build := _batch_builder(task, options))]
+    if batched and (mixed or threads):
+        raise ValueError(f"{id} has its own batching, so it takes neither other tasks nor threads.")
+    if batched:
+        recipe = partial(_build_batch, batched[0])
     else:
-        build = (
-            gymnasium_adapter.find(id, **options) if isinstance(id, str) else lambda: _adapt(id(), **options)
+        builders = [_single_builder(task, options) for task in tasks]
+        recipe = partial(_build_singles, _fitted(builders) if mixed else builders, threads)
+    if workers:
+        env: Env = WorkerBatch(
+            recipe, num_envs=num_envs, workers=workers, device=device, timeout=worker_timeout
         )
-        env = SimulatorBatch([build() for _ in range(num_envs)], threads=threads, device=device)
+    else:
+        env = recipe(0, num_envs, device)
     return _finish(env, seed, transforms)
 
 
@@ -48,25 +94,127 @@ def wrap(
     simulator: Any,
     *,
     seed: int | None = None,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
     transforms: Sequence[Transform] = (),
     **options: Any,
 ) -> Env:
-    """Adapts a simulator, or a list of single ones."""
-    if not isinstance(simulator, Env):
+    """Adapts a simulator, or a list of single ones, by the protocol it speaks. Options go to the adapter.
+
+    Results are on `device`: by default the CPU, or the device of a simulator that holds tensors.
+    """
+    if isinstance(simulator, list | tuple) or (adapter := _batch_adapter(simulator)) is None:
         singles = simulator if isinstance(simulator, list | tuple) else [simulator]
-        simulator = SimulatorBatch([_adapt(single, **options) for single in singles], device=device)
-    return _finish(simulator, seed, transforms)
-
-
-def _adapt(simulator: Any, **options: Any) -> Simulator:
-    if isinstance(simulator, Simulator):
-        return simulator
-    if isinstance(simulator, gymnasium.Env):
-        return gymnasium_adapter.GymnasiumSimulator(simulator, **options)
-    raise TypeError(f"No adapter knows a {type(simulator).__name__}.")
+        if not singles:
+            raise ValueError("The list of simulators is empty.")
+        threads = options.pop("threads", 0)
+        adapted = [_adapt_single(single, **options) for single in singles]
+        if any(single.specs != adapted[0].specs for single in adapted):
+            specs = common_specs([single.specs for single in adapted])
+            adapted = [FittedSimulator(single, specs, task) for task, single in enumerate(adapted)]
+        env: Env = SimulatorBatch(adapted, threads=threads, device=device or "cpu")
+    else:
+        env = adapter(simulator, device=device or "cpu", **options)
+    if device is not None and env.device != torch.empty(0, device=device).device:
+        raise ValueError(f"This simulator's tensors are on {env.device}. Build it on {device} instead.")
+    return _finish(env, seed, transforms)
 
 
 def _finish(env: Env, seed: int | None, transforms: Sequence[Transform]) -> Env:
-    env.append(*transforms)
-    return env if seed is None else env.seed(seed)
+    try:
+        env.append(*transforms)
+        return env if seed is None else env.seed(seed)
+    except BaseException:
+        env.close()
+        raise
+
+
+def _batch_builder(task: Task, options: dict[str, Any]) -> Callable[..., Env] | None:
+    if not isinstance(task, str):
+        return partial(task, **options) if isinstance(task, type) and issubclass(task, Env) else None
+    prefix, _, name = task.partition("/")
+    return _BATCHED[prefix](name, **options) if name and prefix in _BATCHED else None
+
+
+def _single_builder(task: Task, options: dict[str, Any]) -> Callable[[], Simulator]:
+    if callable(task):
+        return lambda: _adapt_single(task(), **options)
+    if not isinstance(task, str):
+        raise TypeError(f"make takes an id or a function, not a {type(task).__name__}. See wrap.")
+    prefix, _, name = task.partition("/")
+    if name and prefix in _SINGLE:
+        return _SINGLE[prefix](name, **options)
+    try:
+        return gymnasium_adapter.find(task, **options)
+    except ValueError as error:
+        if not name or prefix == "ALE":
+            raise
+        raise ValueError(f"{error} The prefixes are {', '.join([*_BATCHED, *_SINGLE, 'ALE'])}.") from None
+
+
+def _fitted(builders: list[Callable[[], Simulator]]) -> list[Callable[[], Simulator]]:
+    """Builders whose simulators share specs. One of each task is built to learn them."""
+    own = []
+    for build in builders:
+        with closing(build()) as simulator:
+            own.append(simulator.specs)
+    specs = common_specs(own)
+    return [lambda task=task: FittedSimulator(builders[task](), specs, task) for task in range(len(builders))]  # type: ignore[misc]
+
+
+def _build_batch(build: Callable[..., Env], start: int, stop: int, device: Any = "cpu") -> Env:
+    return build(num_envs=stop - start, device=device)
+
+
+def _build_singles(builders: list, threads: int, start: int, stop: int, device: Any = "cpu") -> Env:
+    simulators = [builders[row % len(builders)]() for row in range(start, stop)]
+    return SimulatorBatch(simulators, threads=threads, device=device)
+
+
+def _has(simulator: Any, *names: str) -> bool:
+    return all(hasattr(simulator, name) for name in names)
+
+
+def _batch_adapter(simulator: Any) -> Callable[..., Env] | None:
+    """The adapter for a simulator that is a batch or a pure function. It takes that and `device`."""
+    if isinstance(simulator, Env):
+        return lambda env, device: env
+    if comes_from(simulator, "envpool"):
+        if not isinstance(simulator, gymnasium.Env):
+            raise TypeError('Make the pool with env_type="gymnasium".')
+        return envpool.EnvPool
+    if isinstance(simulator, gymnasium.vector.VectorEnv):
+        return GymnasiumVector
+    if isinstance(simulator, gymnasium.Env) and _has(simulator.unwrapped, "num_envs", "device", "cfg"):
+        return lambda env, device: isaac.IsaacLab(env)
+    if _has(type(simulator), "reset_done", "reset_idx"):
+        return lambda task, device: isaac.IsaacGym(task)
+    if _has(type(simulator), "get_steps", "set_actions"):
+        return unity.Unity
+    if comes_from(simulator, "vmas"):
+        return lambda env, device: vmas.Vmas(env)
+    if comes_from(simulator, "brax"):
+        return jax.adapt_brax
+    return jax.adapt_jumanji if comes_from(simulator, "jumanji") else None
+
+
+def _adapt_single(simulator: Any, **options: Any) -> Simulator:
+    kind = type(simulator)
+    if isinstance(simulator, Simulator):
+        return simulator
+    if _batch_adapter(simulator) is not None:
+        raise TypeError(f"A {kind.__name__} is already a batch. Pass it to wrap by itself.")
+    if isinstance(simulator, gymnasium.Env):
+        return GymnasiumSimulator(simulator, **options)
+    if _has(kind, "agent_iter"):
+        return pettingzoo.TurnSimulator(simulator, **options)
+    if _has(simulator, "possible_agents", "step"):
+        return pettingzoo.ParallelSimulator(simulator, **options)
+    if _has(simulator, "observation_spec", "action_spec", "reward_spec"):
+        return dm_env.adapt(simulator, **options)
+    if _has(kind, "new_initial_state"):
+        return openspiel.OpenSpielSimulator(simulator, **options)
+    if _has(kind, "get_env_info", "get_avail_actions"):
+        return smac.SmacSimulator(simulator, **options)
+    if _has(simulator, "observation_space", "action_space", "unwrapped"):
+        return GymnasiumSimulator(OldGym(simulator), **options)
+    raise TypeError(f"No adapter knows the protocol of a {kind.__name__}. For an id or a function, use make.")

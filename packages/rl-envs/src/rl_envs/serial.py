@@ -1,6 +1,6 @@
 """Batches simulators that run one episode at a time, in this process."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -8,14 +8,16 @@ import numpy as np
 import torch
 
 from .columns import Columns, take
-from .env import Env
-from .specs import EnvSpecs
+from .env import Env, invoke
+from .specs import EnvSpecs, numpy_dtypes
 
 
 class Simulator:
     """One unbatched environment. It returns dicts of NumPy arrays or numbers, which are copied and cast."""
 
     specs: EnvSpecs
+    simulator: Any = None
+    """The object that an adapter wraps, which `attribute`, `render` and `close` go to."""
     restorable = False
     groups: Mapping[str, Sequence[str]] = {}
 
@@ -29,10 +31,13 @@ class Simulator:
 
     def attribute(self, name: str) -> Any:
         """What `Env.call` finds under a name."""
-        return getattr(self, name)
+        return getattr(self if self.simulator is None else self.simulator, name)
 
     def render(self) -> np.ndarray:
-        raise NotImplementedError(f"{type(self).__name__} does not render.")
+        """A uint8 picture `[height, width, 3]`."""
+        if not hasattr(self.simulator, "render"):
+            raise NotImplementedError(f"{type(self).__name__} does not render.")
+        return self.simulator.render()
 
     def state_dict(self) -> Any:
         """Tensors and JSON values, if `restorable`."""
@@ -43,17 +48,19 @@ class Simulator:
 
     def close(self) -> None:
         """Releases what the simulator holds."""
+        if hasattr(self.simulator, "close"):
+            self.simulator.close()
 
 
 class SimulatorBatch(Env):
-    """Steps simulators in turn, or on `threads` threads. They may differ in all but their layout."""
+    """Steps simulators in turn, or on `threads` threads. All have the same specs."""
 
     numpy = True
 
     def __init__(
         self, simulators: Sequence[Simulator], *, threads: int = 0, device: torch.device | str = "cpu"
     ) -> None:
-        specs = common_specs([simulator.specs for simulator in simulators])
+        specs = simulators[0].specs
         super().__init__(specs, num_envs=len(simulators), device=device)
         self.simulators = list(simulators)
         self.restorable = all(simulator.restorable for simulator in simulators)
@@ -91,8 +98,7 @@ class SimulatorBatch(Env):
         return [result for share in done for result in share]
 
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
-        targets = (self.simulators[row].attribute(name) for row in rows)
-        return [target(*args, **kwargs) if callable(target) else target for target in targets]
+        return [invoke(self.simulators[row].attribute(name), args, kwargs) for row in rows]
 
     def _render(self, rows: list[int]) -> list[np.ndarray]:
         return [self.simulators[row].render() for row in rows]
@@ -112,21 +118,7 @@ class SimulatorBatch(Env):
             simulator.close()
 
 
-def common_specs(specs: Sequence[EnvSpecs]) -> EnvSpecs:
-    """The specs that envs of one batch share."""
-    if not specs:
-        raise ValueError("num_envs must be at least 1, but is 0.")
-    return specs[0]
-
-
-def numpy_dtypes(spec: Any) -> Any:
-    """The NumPy dtype of each leaf of a spec, nested as columns are."""
-    if isinstance(spec, Mapping):
-        return {key: numpy_dtypes(value) for key, value in spec.items()}
-    return torch.empty(0, dtype=spec.dtype).numpy().dtype
-
-
-def stack(results: Iterable[Any], dtypes: Columns) -> Columns:
+def stack(results: Sequence[Any], dtypes: Columns) -> Columns:
     """New columns from one dict per env."""
     return {
         key: stack([result[key] for result in results], dtype)

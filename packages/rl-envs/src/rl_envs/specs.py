@@ -1,6 +1,5 @@
 """What an env shows and takes, and the check of data against it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from rl_specs import Binary, Composite, Spec, Unbounded
 
-from .columns import leaves, to_tensor
+from .columns import from_tensordict, leaves, map_leaves, to_arrays, to_tensor
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,16 @@ class EnvSpecs:
     @property
     def step(self) -> Composite:
         """All that one step returns."""
-        flag = Binary((), dtype=torch.bool).to(self.action.device)
-        flags = {"reward": self.reward, "terminated": flag, "truncated": flag}
-        return Composite({**self.state, **self.outcome, **flags})
+        ends = {"reward": self.reward, "terminated": flags(), "truncated": flags()}
+        return Composite({**self.state, **self.outcome, **ends}, device=self.action.device)
 
     def to(self, device: torch.device) -> "EnvSpecs":
         return EnvSpecs(*(spec.to(device) for spec in (self.state, self.action, self.reward, self.outcome)))
+
+
+def flags(*shape: int) -> Spec:
+    """The spec of a bool tensor."""
+    return Binary(shape, dtype=torch.bool)
 
 
 def require_layout(spec: Any, data: Any, count: int, source: str) -> None:
@@ -51,11 +54,14 @@ def require_layout(spec: Any, data: Any, count: int, source: str) -> None:
             )
 
 
-def shapes(spec: Any, count: int) -> Any:
-    """The shape of `count` rows of each leaf of a spec, nested as columns are."""
-    if isinstance(spec, Mapping):
-        return {key: shapes(value, count) for key, value in spec.items()}
-    return torch.Size((count, *spec.shape))
+def placeholder(spec: Spec) -> Any:
+    """The member of a spec that is nearest to zero, as NumPy columns without a batch dimension."""
+    return to_arrays(from_tensordict(spec.project(spec.zero())))
+
+
+def numpy_dtypes(spec: Spec) -> Any:
+    """The NumPy dtype of each leaf of a spec, nested as columns are."""
+    return map_leaves(lambda leaf: leaf.dtype, placeholder(spec))
 
 
 def name(path: tuple[str, ...]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .columns import Columns, map_leaves, put, take, to_device
+from .columns import Columns, copied, map_leaves, put, take, to_device
 from .env import Env
 from .specs import EnvSpecs
 
@@ -72,10 +72,10 @@ class TensorEnv(Env):
         self.full_state = map_leaves(Tensor.detach, self.full_state)
 
     def _save(self) -> Columns:
-        return map_leaves(lambda x: x.detach().clone(), {"state": self.full_state, "elapsed": self._elapsed})
+        return copied({"state": self.full_state, "elapsed": self._elapsed})
 
     def _load(self, saved: Columns) -> None:
-        saved = to_device(map_leaves(Tensor.clone, saved), self.device)
+        saved = to_device(copied(saved), self.device)
         self.full_state, self._elapsed = saved["state"], saved["elapsed"]
 
 

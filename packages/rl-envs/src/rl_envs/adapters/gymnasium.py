@@ -1,71 +1,60 @@
-"""Single Gymnasium envs, which include ALE's and MO-Gymnasium's."""
+"""Single Gymnasium envs, which include ALE's and MO-Gymnasium's, and those of the old `gym` package."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
 
-from rl_specs import Composite, Spec, Unbounded
+from rl_specs import Unbounded
 
-from ..columns import Columns
-from ..errors import require, unknown
+from ..columns import Columns, from_tensordict, to_arrays
+from ..errors import comes_from, require, unknown
 from ..serial import Simulator
 from ..specs import EnvSpecs
 from . import gymnasium_state
-from .spaces import StateReader, decoder, spec_of
-
-InfoKeys = Sequence[str] | Mapping[str, Spec]
+from .info import InfoKeys, InfoReader
+from .spaces import StateReader, decoder, mask_size, modern, spec_of
 
 
 class GymnasiumSimulator(Simulator):
     """`info_keys` names the info fields to show under `info`, with their specs or for them to be inferred."""
 
     def __init__(self, env: gymnasium.Env, *, info_keys: InfoKeys = ()) -> None:
-        self.env = env
+        self.simulator = env
         self.restorable = gymnasium_state.restorable(env)
+        # RoboHive takes a seed in `reset` but does not seed its generator with it.
+        self._seeds_apart = comes_from(env.unwrapped, "robohive")
         # Only a reset shows whether the env gives a mask. Its result is kept, so that no episode is lost.
-        self._first = env.reset() if may_have_mask(env.action_space) else None
-        self._read = StateReader(
-            env.observation_space, env.action_space, self._first[1] if self._first else {}
-        )
+        self._first = env.reset() if mask_size(env.action_space) else None
+        info = self._first[1] if self._first else {}
+        self._read = StateReader(env.observation_space, env.action_space, info)
         self._decode = decoder(env.action_space)
-        self._info = InfoReader(info_keys, self._sample_info)
-        reward_space = getattr(env.unwrapped, "reward_space", None)
-        self.specs = EnvSpecs(
-            Composite({**self._read.spec, **self._info.specs}),
-            spec_of(env.action_space),
-            Unbounded(shape=self._reward_shape(reward_space)),
-        )
+        self._info = InfoReader(info_keys, lambda: self._try_step()[1])
+        # MO-Gymnasium's scalarising wrappers leave the vector `reward_space` in place, so ask a step.
+        reward_shape = np.shape(self._try_step()[0]) if hasattr(env.unwrapped, "reward_space") else ()
+        state = self._read.spec | self._info.specs
+        self.specs = EnvSpecs(state, spec_of(env.action_space), Unbounded(reward_shape))
 
-    def _reward_shape(self, reward_space: Any) -> tuple[int, ...]:
-        if not isinstance(reward_space, spaces.Box):
-            return ()
-        # MO-Gymnasium's scalarising wrappers leave the vector `reward_space` in place.
-        wrapped = self.env is not self.env.unwrapped
-        return np.shape(self._try_step()[1]) if wrapped else reward_space.shape
-
-    def _try_step(self) -> tuple:
+    def _try_step(self) -> tuple[Any, dict]:
         self._first = None
-        _, info = self.env.reset()
-        mask = info.get("action_mask")
-        action = self.env.action_space.sample(None if mask is None else np.asarray(mask, np.int8))
-        *result, later = self.env.step(action)
-        return *result, {**info, **later}
-
-    def _sample_info(self) -> dict:
-        return self._try_step()[-1]
+        observation, info = self.simulator.reset()
+        mask = self._read(observation, info).get("action_mask")
+        action = spec_of(self.simulator.action_space).rand(mask=mask, generator=torch.Generator())
+        _, reward, _, _, later = self.simulator.step(self._decode(to_arrays(from_tensordict(action))))
+        return reward, {**info, **later}
 
     def reset(self, seed: int | None) -> Columns:
         first, self._first = self._first, None
-        observation, info = first if first and seed is None else self.env.reset(seed=seed)
+        if seed is not None and self._seeds_apart:
+            self.simulator.unwrapped.seed(seed)
+        observation, info = first if first and seed is None else self.simulator.reset(seed=seed)
         return {**self._read(observation, info), **self._info(info)}
 
     def step(self, action: Any) -> Columns:
-        observation, reward, terminated, truncated, info = self.env.step(self._decode(action))
+        observation, reward, terminated, truncated, info = self.simulator.step(self._decode(action))
         data = self._read(observation, info)
         data["reward"], data["terminated"], data["truncated"] = reward, terminated, truncated
         if self._info.specs:
@@ -73,66 +62,60 @@ class GymnasiumSimulator(Simulator):
         return data
 
     def attribute(self, name: str) -> Any:
-        return self.env.get_wrapper_attr(name)
-
-    def render(self) -> Any:
-        if self.env.render_mode != "rgb_array":
-            raise ValueError('To render, make the env with render_mode="rgb_array".')
-        return self.env.render()
+        if isinstance(self.simulator, OldGym):
+            return getattr(self.simulator.env, name)
+        return self.simulator.get_wrapper_attr(name)
 
     def state_dict(self) -> Any:
-        return gymnasium_state.save(self.env)
+        return gymnasium_state.save(self.simulator)
 
     def load_state_dict(self, saved: Any) -> None:
         self._first = None
-        gymnasium_state.load(self.env, saved)
+        gymnasium_state.load(self.simulator, saved)
+
+
+class OldGym(gymnasium.Env):
+    """An env of the old `gym` package, before or after its change of interface. Habitat's are the former."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space, self.action_space = modern(env.observation_space), modern(env.action_space)
+        # Version 0.26 dropped `seed` along with the single `done` flag.
+        self._early = hasattr(env.unwrapped, "seed")
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        if self._early and seed is not None:
+            self.env.seed(seed)
+        result = self.env.reset() if self._early else self.env.reset(seed=seed)
+        paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        return result if paired else (result, {})
+
+    def step(self, action: Any) -> Any:
+        observation, reward, *ends, info = self.env.step(action)
+        if len(ends) == 1:
+            truncated = bool(ends[0] and info.get("TimeLimit.truncated"))
+            ends = [bool(ends[0]) and not truncated, truncated]
+        return observation, reward, *ends, info
+
+    def render(self) -> Any:
+        return self.env.render(mode="rgb_array") if self._early else self.env.render()
 
     def close(self) -> None:
         self.env.close()
-
-
-class InfoReader:
-    """Picks fields from info dicts. A field that is absent, as many are after a reset, reads as zeros."""
-
-    def __init__(self, keys: InfoKeys, sample: Callable[[], dict]) -> None:
-        if keys and not isinstance(keys, Mapping):
-            info = sample()
-            keys = {key: _spec_like(key, info) for key in ([keys] if isinstance(keys, str) else keys)}
-        self._zeros = {key: spec.zero().numpy() for key, spec in dict(keys).items()}
-        self.specs = {"info": Composite(dict(keys))} if keys else {}
-
-    def __call__(self, info: dict) -> Columns:
-        return {"info": {k: info.get(k, zero) for k, zero in self._zeros.items()}} if self._zeros else {}
-
-
-def _spec_like(key: str, info: dict) -> Spec:
-    if key not in info:
-        error = unknown("info field", key, info)
-        raise ValueError(f"{error} For a field that appears later, pass info_keys={{{key!r}: spec}}.")
-    value = np.asarray(info[key])
-    if value.dtype.kind not in "biuf":
-        raise ValueError(f"The info field {key!r} is a {type(info[key]).__name__}, not a number or an array.")
-    # One sample of 0 does not prove that a number stays whole, so only arrays keep an integer type.
-    whole = value.dtype.kind in "iu" and value.ndim > 0
-    return Unbounded(shape=value.shape, dtype=torch.int64 if whole else torch.float32)
-
-
-def may_have_mask(action_space: spaces.Space) -> bool:
-    return isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete)
 
 
 def find(id: str, **options: Any) -> Callable[[], Simulator]:
     """Looks `id` up here, so that an env registered in this process can also be built in a worker."""
     module, _, id = id.rpartition(":")
     if module:
-        require(module, module)
+        require(module, module.partition(".")[0].replace("_", "-"))
     elif id.startswith("ALE/") or "NoFrameskip" in id:
         require("ale_py", "ale-py")
-    try:
-        spec = gymnasium.spec(id)
-    except gymnasium.error.Error:
-        raise unknown("env", id, gymnasium.registry) from None
-    return partial(_build, spec, **options)
+    # Like Gymnasium, take the latest version where none is named.
+    versions = [spec for spec in gymnasium.registry.values() if id in (spec.id, spec.id.rpartition("-v")[0])]
+    if not versions:
+        raise unknown("env", id, gymnasium.registry)
+    return partial(_build, max(versions, key=lambda spec: spec.version or 0), **options)
 
 
 def _build(spec: Any, *, info_keys: InfoKeys = (), pixels: bool | str = False, **options: Any) -> Simulator:
@@ -140,7 +123,10 @@ def _build(spec: Any, *, info_keys: InfoKeys = (), pixels: bool | str = False, *
         raise ValueError(f'pixels must be False, True or "with_state", but is {pixels!r}.')
     if pixels:
         options["render_mode"] = "rgb_array"
-    env = gymnasium.make(spec, **{"disable_env_checker": True, **options})
+    try:
+        env = gymnasium.make(spec, **{"disable_env_checker": True, **options})
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ModuleNotFoundError(str(error)) from None
     if pixels:
         env = gymnasium.wrappers.AddRenderObservation(env, render_only=pixels is True)
     return GymnasiumSimulator(env, info_keys=info_keys)

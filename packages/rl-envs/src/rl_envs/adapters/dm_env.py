@@ -1,0 +1,131 @@
+"""The `dm_env` protocol: dm_control and, with a list of players, Melting Pot and dm_control's soccer."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_specs import Composite, Unbounded
+
+from ..columns import Columns
+from ..errors import require, unknown
+from ..serial import Simulator
+from ..specs import EnvSpecs
+from .agents import Groups
+from .spaces import decoder, encoder, spec_of
+
+
+def space_of(spec: Any) -> spaces.Space:
+    """The Gymnasium space of a nest of `dm_env` specs. Jumanji's have the same attributes."""
+    if isinstance(spec, Mapping):
+        return spaces.Dict([(key, space_of(part)) for key, part in spec.items()])
+    if isinstance(spec, list | tuple):
+        return spaces.Tuple([space_of(part) for part in spec])
+    dtype = np.dtype(spec.dtype)
+    if hasattr(spec, "num_values"):
+        counts = np.asarray(spec.num_values)
+        return spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(int(counts))
+    if hasattr(spec, "minimum"):
+        low, high = spec.minimum, spec.maximum
+    elif dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        low, high = (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+    low, high = (np.broadcast_to(np.asarray(bound, dtype), spec.shape) for bound in (low, high))
+    return spaces.Box(low, high, spec.shape, dtype.type)
+
+
+class _DmBase(Simulator):
+    def _restart(self, seed: int | None) -> Any:
+        # The protocol has no seeding; these are where dm_control's suite and composer keep their generators.
+        env = self.simulator
+        random = getattr(env, "random_state", None) or getattr(getattr(env, "task", None), "random", None)
+        if seed is not None and random is not None:
+            random.seed(seed)
+        return env.reset()
+
+    def render(self) -> np.ndarray:
+        if not hasattr(self.simulator, "physics"):
+            return super().render()
+        return self.simulator.physics.render(camera_id=0)
+
+
+def _ends(step: Any) -> Columns:
+    """An episode that ends with a discount above zero was cut off."""
+    terminated = step.last() and not np.any(step.discount)
+    return {"terminated": terminated, "truncated": step.last() and not terminated}
+
+
+class DmSimulator(_DmBase):
+    def __init__(self, env: Any) -> None:
+        self.simulator = env
+        observations, actions = space_of(env.observation_spec()), space_of(env.action_spec())
+        self._encode, self._decode = encoder(observations), decoder(actions)
+        reward = Unbounded(env.reward_spec().shape)
+        self.specs = EnvSpecs(Composite(observation=spec_of(observations)), spec_of(actions), reward)
+
+    def reset(self, seed: int | None) -> Columns:
+        return {"observation": self._encode(self._restart(seed).observation)}
+
+    def step(self, action: Any) -> Columns:
+        step = self.simulator.step(self._decode(action))
+        return {"observation": self._encode(step.observation), "reward": step.reward, **_ends(step)}
+
+
+class DmPlayersSimulator(_DmBase):
+    """An env whose observations, actions and rewards are lists with an item per player."""
+
+    def __init__(self, env: Any) -> None:
+        self.simulator = env
+        observations = [space_of(spec) for spec in env.observation_spec()]
+        actions = [space_of(spec) for spec in env.action_spec()]
+        self._names = [f"player_{i}" for i in range(len(actions))]
+        self._encode = [encoder(space) for space in observations]
+        self._decode = [decoder(space) for space in actions]
+        own = zip(self._names, observations, actions, strict=True)
+        self._agents = Groups({n: EnvSpecs(Composite(observation=spec_of(o)), spec_of(a)) for n, o, a in own})
+        self.groups, self.specs = self._agents.names, self._agents.specs()
+
+    def reset(self, seed: int | None) -> Columns:
+        return self._state(self._restart(seed), present=True)
+
+    def step(self, action: Columns) -> Columns:
+        actions = self._agents.split(action)
+        step = self.simulator.step(
+            [decode(actions[n]) for n, decode in zip(self._names, self._decode, strict=True)]
+        )
+        ends, rewards = _ends(step), dict(zip(self._names, map(float, step.reward), strict=True))
+        outcome = self._agents.outcome(rewards, lambda _: ends["terminated"])
+        return {**self._state(step, present=not ends["terminated"]), **outcome, **ends}
+
+    def _state(self, step: Any, present: bool) -> Columns:
+        own = zip(self._names, self._encode, step.observation, strict=True)
+        return self._agents.state({n: {"observation": encode(o)} for n, encode, o in own}, lambda _: present)
+
+
+def adapt(env: Any) -> Simulator:
+    several = isinstance(env.reward_spec(), list | tuple)
+    return DmPlayersSimulator(env) if several else DmSimulator(env)
+
+
+def find(name: str, **options: Any) -> Callable[[], Simulator]:
+    suite = require("dm_control.suite", "dm_control")
+    known = {f"{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
+    if name not in known:
+        raise unknown("env", f"dm_control/{name}", [f"dm_control/{each}" for each in known])
+    return partial(_build, *known[name], **options)
+
+
+def _build(
+    domain: str, task: str, *, pixels: bool | str = False, render_kwargs: dict | None = None, **options: Any
+) -> Simulator:
+    from dm_control import suite
+    from dm_control.suite.wrappers.pixels import Wrapper
+
+    env = suite.load(domain, task, task_kwargs=options)
+    if pixels:
+        camera = {"height": 84, "width": 84, "camera_id": 0, **(render_kwargs or {})}
+        env = Wrapper(env, pixels_only=pixels is True, render_kwargs=camera)
+    return DmSimulator(env)

@@ -1,0 +1,134 @@
+"""What runs in a worker process: one share of the envs, serving commands from a pipe."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from .columns import Columns, map_leaves, take, to_arrays, to_device
+from .env import Env
+from .specs import EnvSpecs, placeholder, require_layout
+
+# Resets and steps are one byte each way, with their data in shared memory. Other messages are pickles.
+RESET, STEP, DONE = b"r", b"s", b"d"
+
+
+class Board:
+    """The columns that parent and workers share. `chosen` marks the rows that a command is for."""
+
+    def __init__(self, specs: EnvSpecs, num_envs: int, name: str | None = None) -> None:
+        likes = {
+            "chosen": np.zeros((), bool),
+            "action": placeholder(specs.action),
+            "data": placeholder(specs.step),
+        }
+        size = 0
+
+        def reserve(like: np.ndarray) -> int:
+            nonlocal size
+            start, size = size, size + -(-like.nbytes * num_envs // 64) * 64
+            return start
+
+        offsets = map_leaves(reserve, likes)
+        self.memory = SharedMemory(name, create=name is None, size=size)
+        self.columns: Columns = map_leaves(
+            lambda like, offset: np.ndarray((num_envs, *like.shape), like.dtype, self.memory.buf, offset),
+            likes,
+            offsets,
+        )
+
+
+def write(columns: Any, rows: Any, values: Any) -> None:
+    """Sets `rows` of those shared columns that `values` has."""
+    if type(values) is not dict:
+        columns[rows] = values
+        return
+    for key, value in values.items():
+        write(columns[key], rows, value)
+
+
+class _Server:
+    def build(self, recipe: Any) -> tuple:
+        self.env: Env = recipe()
+        self._checked: set[bytes] = set()
+        return self.env.specs, self.env.restorable, self.env.groups
+
+    def attach(self, name: str, num_envs: int, start: int) -> None:
+        self._board = Board(self.env.specs, num_envs, name)
+        self._own = take(self._board.columns, slice(start, start + self.env.num_envs))
+
+    def move(self, command: bytes) -> None:
+        env, rows = self.env, self._own["chosen"].nonzero()[0]
+        arguments = (
+            {"rows": rows} if command == RESET else {"action": take(self._own["action"], rows), "rows": rows}
+        )
+        arguments = arguments if env.numpy else to_device(arguments, env.device)
+        data = env._reset(*arguments.values()) if command == RESET else env._step(*arguments.values())
+        if command not in self._checked:
+            # Writing into shared columns would cast and broadcast in silence.
+            spec, name = (env.specs.state, "reset") if command == RESET else (env.specs.step, "step")
+            require_layout(spec, data, len(rows), f"The result of a {name}")
+            self._checked.add(command)
+        write(self._own["data"], rows, data if env.numpy else to_arrays(data))
+
+    def seed(self, seeds: list[int]) -> None:
+        self.env.generator.manual_seed(seeds[0])
+        self.env._seed(seeds)
+
+    def save(self) -> dict[str, Any]:
+        return {"simulator": self.env._save(), "generator": self.env.generator.get_state()}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self.env._load(saved["simulator"])
+        self.env.generator.set_state(saved["generator"])
+
+    def call(self, *arguments: Any) -> list:
+        return self.env._call(*arguments)
+
+    def render(self, rows: list[int]) -> Any:
+        return self.env._render(rows)
+
+
+def serve(connection: Connection) -> None:
+    """Answers commands until the parent closes the pipe or dies."""
+    # These reach the whole process group, and the parent may still need us to save a checkpoint.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    server = _Server()
+    try:
+        while True:
+            connection.send_bytes(_answer(server, connection.recv_bytes()))
+    except (EOFError, OSError):
+        if hasattr(server, "env"):
+            server.env.close()
+    # The interpreter's own shutdown takes half a second once torch is loaded.
+    os._exit(0)
+
+
+def _answer(server: _Server, message: bytes) -> bytes:
+    try:
+        if len(message) == 1:
+            server.move(message)
+            return DONE
+        method, arguments = pickle.loads(message)
+        return cloudpickle.dumps((None, getattr(server, method)(*arguments)))
+    except Exception:
+        return pickle.dumps((traceback.format_exc(), None))
+
+
+def _exit_with_parent() -> None:
+    """Also ends a worker that hangs in a step and so never reads the closed pipe."""
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)
