@@ -24,7 +24,9 @@ def _state_value(critic: nn.Module, steps: Steps, *, following: bool = False) ->
     return per_step("The critic's output", critic(steps.critic_observation(following=following)), steps.shape)
 
 
-def _outcomes(steps: Steps, critic: nn.Module, value: Tensor) -> tuple[Tensor, ...]:
+def _outcomes(
+    steps: Steps, critic: nn.Module, value: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The first five arguments of `gae` and `vtrace`."""
     keys, next_value = steps.keys, _state_value(critic, steps, following=True)
     flags = steps.scalar(keys.terminated), steps.scalar(keys.truncated)
