@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Generator, Tensor
 
-from .spec import VARIABLE, Device, Shape, Spec, as_size, digits, positions
+from .spec import VARIABLE, Device, Shape, Spec, as_size, digits
 
 Key = str | tuple[str, ...]
 
@@ -116,6 +116,8 @@ class Composite(Spec, Mapping[Any, Any]):
             if reason := self._shape_mismatch(value.batch_size, None):
                 return reason
             batch_shape = value.batch_size[: value.ndim - self.ndim]
+        elif batch_shape is None:
+            batch_shape = self._first_batch(value)
         present = set(value.keys())
         for key, spec in self.items():
             if key not in present:
@@ -185,6 +187,17 @@ class Composite(Spec, Mapping[Any, Any]):
                 raise ValueError(f"In {key!r}: {error}") from None
         return converted
 
+    def _first_batch(self, value: Any) -> torch.Size | None:
+        """The batch shape of the first tensor in a plain dict, which the other entries must share."""
+        for key, spec in self.items():
+            entry = value.get(key)
+            if isinstance(entry, Tensor | TensorDictBase) and entry.ndim >= spec.ndim:
+                return entry.shape[: entry.ndim - spec.ndim]
+            nested = isinstance(spec, Composite) and isinstance(entry, Mapping)
+            if nested and (batch := spec._first_batch(entry)) is not None:
+                return batch
+        return None
+
     def _batch_of(self, values: dict[str, Any]) -> torch.Size:
         batches = {key: value.shape[: value.ndim - self[key].ndim] for key, value in values.items()}
         if len(set(batches.values())) > 1:
@@ -222,10 +235,18 @@ class Composite(Spec, Mapping[Any, Any]):
         return self._holding(entries, shape=index.shape + self.shape[ndim:], names=names)
 
     def _rearranged(self, operation: Callable[[Any], Any]) -> Self:
-        moved = operation(self._packed({"index": positions(self.shape)}, torch.Size()))
-        taken = self._take(moved["index"], self.ndim)
-        taken.names = tuple(moved.names)
+        taken = super()._rearranged(operation)
+        self._pass_names(taken, operation, self.ndim)
         return taken
+
+    def _pass_names(self, taken: "Composite", operation: Callable[[Any], Any], ndim: int) -> None:
+        """Names the dimensions of `taken` as a TensorDict would after `operation` on the first `ndim`."""
+        if any(self.names[:ndim]):
+            moved = operation(TensorDict({}, self.shape[:ndim], names=self.names[:ndim]))  # type: ignore[arg-type]
+            taken.names = (*moved.names, *self.names[ndim:])
+        for key, spec in self.items():
+            if isinstance(spec, Composite):
+                spec._pass_names(taken[key], operation, ndim)
 
 
 def _is_key(key: object) -> bool:

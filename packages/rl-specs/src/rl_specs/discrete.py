@@ -37,7 +37,9 @@ class Categories(Interval):
 
     def decode(self, value: Tensor) -> Any:
         array = super().decode(value)
-        return (array + torch.as_tensor(self.start).numpy(force=True)).astype(array.dtype)[()]
+        array = np.asarray(array + torch.as_tensor(self.start).numpy(force=True), array.dtype)
+        # Gymnasium's Discrete holds scalars, while its other spaces hold arrays even at shape ().
+        return array[()] if isinstance(self, Categorical) and array.dtype.kind in "iu" else array
 
 
 class Categorical(Categories):
@@ -102,7 +104,8 @@ class MultiCategorical(Categories):
         by_row = mask.shape[-1:] != (counts.sum(),) or mask.ndim > len(batch) + 1
         if counts.ndim > 1 and by_row and (rows == rows[0]).all():
             # A spec expanded over agents takes a mask with a row for each.
-            return _draw_parts(mask, rows[0].tolist(), batch + self.shape[:-1], generator).to(self.dtype)
+            drawn = _draw_parts(mask, rows[0].tolist(), batch + self.shape[:-1], generator)
+            return drawn.to(self.device, self.dtype)
         flat = _draw_parts(mask, counts.reshape(-1).tolist(), batch, generator)
         return flat.reshape(flat.shape[:-1] + self.shape).to(self.device, self.dtype)
 

@@ -110,8 +110,10 @@ def _from_interval(spec: Interval) -> Any:
     spaces, shape = gymnasium_spaces(), tuple(spec.shape)
     dtype = torch.empty(0, dtype=spec.dtype).numpy().dtype
     low, high = spec._low.numpy(force=True), spec._high.numpy(force=True)
-    if isinstance(spec, Categorical | MultiCategorical) and dtype.kind in "iu":
+    if isinstance(spec, Categorical | MultiCategorical):
         start = np.broadcast_to(torch.as_tensor(spec.start).numpy(force=True), shape)
+        if dtype.kind not in "iu":
+            return spaces.Box(np.array(start, dtype), np.array(start + high, dtype), shape, dtype)
         if shape or isinstance(spec, MultiCategorical):
             return spaces.MultiDiscrete(high + 1, dtype, start=start)
         # Discrete takes a dtype only from Gymnasium 1.2.

@@ -80,6 +80,9 @@ class Interval(TensorSpec):
         return self._rand_open(shape, generator)
 
     def project(self, value: Any) -> Tensor:
+        if isinstance(value, Tensor) and value.is_nested:
+            rows = [self.project(row) for row in value.unbind()]
+            return torch.nested.as_nested_tensor(rows, layout=value.layout)
         value = self._shaped(value)
         if value.is_floating_point():
             value = torch.where(value.isnan(), 0, value)

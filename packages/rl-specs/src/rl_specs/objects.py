@@ -92,7 +92,9 @@ class Choice(Spec):
             rows = [torch.as_tensor(option, dtype=dtype, device=device) for option in self.options]
             if len({row.shape for row in rows}) > 1:
                 raise ValueError(f"The options differ in shape: {[list(row.shape) for row in rows]}.")
-            self.options = torch.stack(rows)
+            self.options = torch.stack(rows).detach()
+            if not self.options.isfinite().all():
+                raise ValueError(f"The options {self.options.tolist()} hold NaN or infinity.")
             option_shape, dtype, device = rows[0].shape, self.options.dtype, self.options.device
         super().__init__(option_shape if shape is None else shape, dtype if self._numeric else None, device)
         free = self.ndim - len(option_shape)
@@ -127,10 +129,15 @@ class Choice(Spec):
         value = as_tensor(value)
         if reason := self._shape_mismatch(value.shape, None):
             raise ValueError(reason)
-        options = self.options.to(value.device)
-        rows = value.double().nan_to_num().reshape(-1, 1, options[0].numel())
-        nearest = (rows - options.double().reshape(self.n, -1)).square().sum(-1).argmin(-1)
-        return options[nearest].reshape(value.shape)
+        options = self.options.to(value.device).reshape(self.n, -1)
+        rows = value.reshape(-1, 1, options.shape[1])
+        points, targets = rows.double().nan_to_num(), options.double()
+        if options.shape[1] == 1:
+            # Seen from far away, all distances would round to one number.
+            points = points.clamp(targets.min(), targets.max())
+        # Equality is tested by itself, since float64 cannot tell large integers apart.
+        distance = (points - targets).square().sum(-1).masked_fill((rows == options).all(-1), -1)
+        return options[distance.argmin(-1)].reshape(value.shape)
 
     def encode(self, data: Any) -> Any:
         if not self._numeric:

@@ -69,7 +69,7 @@ def _written(spec: Spec) -> dict[str, Any]:
         case SpaceObjects():
             fields["space"] = _written_space(spec.space)
         case Choice() if isinstance(spec.options, Tensor):
-            fields["options"] = _finite(spec.options.tolist())
+            fields["options"] = spec.options.tolist()
         case Choice():
             _require_json(spec.options)
         case NonTensor():
@@ -93,7 +93,7 @@ def _read(fields: dict[str, Any]) -> Any:
     elif kind is Bounded:
         fields.update(low=_numbers(fields["low"]), high=_numbers(fields["high"]))
     elif kind is Choice and fields["dtype"] is not None:
-        fields["options"] = torch.tensor(_numbers(fields["options"]), dtype=fields["dtype"])
+        fields["options"] = torch.tensor(fields["options"], dtype=fields["dtype"])
     return kind(**fields)
 
 

@@ -19,7 +19,7 @@ SAMPLE_LENGTH = 7
 
 
 class Spec(ABC):
-    """A set of values. Specs are immutable: every operation returns a new one.
+    """A set of values. Specs are immutable: no operation changes one.
 
     A value has the spec's `shape`, after any number of batch dimensions. A size of -1 allows any length.
     """
@@ -91,7 +91,8 @@ class Spec(ABC):
         """The spec of values moved to a device, cast to a dtype, or both."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
-        return self._moved(self.device if device is None else torch.device(device), dtype)
+        device = self.device if device is None else torch.device(device)
+        return self if dtype is None and device == self.device else self._moved(device, dtype)
 
     def clone(self) -> Self:
         """An equal spec that shares no memory."""
