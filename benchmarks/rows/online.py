@@ -8,4 +8,10 @@ ROWS = [
     *(Row(name, "Pendulum-v1", 20_000, -200) for name in ("sac", "ddpg", "td3", "crossq", "tqc")),
     Row("redq", "Pendulum-v1", 8_000, -200),
     Row("ppo", "Hopper-v5", 1_000_000, 2000),
+    Row("sac", "HalfCheetah-v5", 100_000, 3000, seeds=1),
+    # Defaults on envs without a preset: vector, discrete, tuple and dict observations.
+    Row("ppo", "Acrobot-v1", 100_000, -100, variant="defaults"),
+    Row("ppo", "FrozenLake-v1", 100_000, 0.6, variant="defaults", episodes=500),
+    Row("ppo", "Blackjack-v1", 100_000, -0.1, variant="defaults", episodes=5000),
+    Row("ppo", "probe/Cue", 20_000, 0.9, {"env_options": {"observation": "dict"}}, "defaults", episodes=200),
 ]

@@ -14,3 +14,36 @@
 - algorithms: [sac, ddpg, td3, redq, crossq, tqc]
   envs: [Pendulum-v1, native/Pendulum-v1]
   settings: {steps: 20000, num_envs: 2, hidden: [64, 64], batch_size: 128, lr: 2.0e-3, gamma: 0.98, tau: 0.02, updates_per_step: 0.5}
+
+# Atari: the papers' settings. Steps are the agent's, each of four frames.
+- algorithms: [ppo, a2c, impala, dqn, c51, qr-dqn, rainbow]
+  envs: [ALE/*]
+  settings: {preprocess: atari, steps: 10000000, reward_clip: 1, hidden: [], log_every: 10000, checkpoint_seconds: 900}
+
+- algorithms: [ppo, a2c, impala]
+  envs: [ALE/*]
+  settings: {normalize_rewards: false, entropy_coef: 0.01, lr: 7.0e-4, lr_decay_steps: 10000000}
+
+- algorithms: [ppo]
+  envs: [ALE/*]
+  settings: {epochs: 4, clip: 0.1, lr: 2.5e-4}
+
+- algorithms: [dqn, c51, qr-dqn, rainbow]
+  envs: [ALE/*]
+  settings: {buffer_size: 1000000, batch_size: 32, warmup_steps: 20000, lr: 1.0e-4, tau: 1, target_interval: 2000, priority_beta_steps: 10000000}
+
+- algorithms: [dqn, c51, qr-dqn]
+  envs: [ALE/*]
+  settings: {epsilon_end: 0.01, epsilon_steps: 250000}
+
+- algorithms: [dqn]
+  envs: [ALE/*]
+  settings: {error: huber}
+
+- algorithms: [c51, rainbow]
+  envs: [ALE/*]
+  settings: {v_min: -10, v_max: 10}
+
+- algorithms: [sac, ddpg, td3, crossq, tqc]
+  envs: [Hopper-v5, Walker2d-v5, HalfCheetah-v5]
+  settings: {steps: 1000000, num_envs: 4, warmup_steps: 5000, lr: 7.0e-4, log_every: 4000}

@@ -5,17 +5,18 @@ from functools import partial
 from typing import Any, Literal
 
 import rl_envs
-from rl_envs import Env
+from rl_envs import Env, transforms
 
 from .errors import RunError
 
 Preprocess = Literal["none", "atari"]
+ATARI_FRAMES = 4
 
 
 class Task:
     def __init__(self, env: str, options: dict[str, Any], preprocess: Preprocess, device: str) -> None:
         self.name = env
-        self.frames = 4 if preprocess == "atari" else 1
+        self.frames = ATARI_FRAMES if preprocess == "atari" else 1
         self._make = partial(_make, env, options, preprocess, device)
         try:
             with self._make(1) as example:
@@ -39,4 +40,8 @@ class Task:
 
 
 def _make(env: str, options: dict[str, Any], preprocess: Preprocess, device: str, num_envs: int) -> Env:
+    if preprocess == "atari":
+        # Rewards stay as they are, so that returns are the game's score. `reward_clip` is for learning.
+        steps = transforms.atari(frames=ATARI_FRAMES, sign_rewards=False)
+        options = {"frameskip": 1, "obs_type": "grayscale"} | options | {"transforms": steps}
     return rl_envs.make(env, num_envs=num_envs, device=device, **options)

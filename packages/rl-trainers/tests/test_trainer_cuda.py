@@ -1,0 +1,32 @@
+"""Every algorithm on a GPU, with the env and the buffer on either side."""
+
+import statistics
+
+import pytest
+import torch
+from feature_table import ENV_ALGORITHMS, family
+from test_algorithm_features import create, everything, weights
+
+from rl_trainers import Trainer, train
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("data_device", ["cpu", "cuda"])
+@pytest.mark.parametrize("algorithm", ENV_ALGORITHMS)
+def test_all_features_train_resume_and_load_on_the_cpu(algorithm, data_device, tmp_path):
+    devices = {"device": "cuda", "env_device": data_device}
+    if family(algorithm) != "on-policy":
+        devices["buffer_device"] = data_device
+    first = weights(create(algorithm, tmp_path, **everything(algorithm), **devices).run(quiet=True))
+    resumed = Trainer.load(tmp_path, steps=128).run(quiet=True)
+    assert all(parameter.is_cuda for parameter in resumed.algorithm.parameters())
+    assert any(not torch.equal(value, first[name]) for name, value in weights(resumed).items())
+    assert len(Trainer.load(tmp_path, device="cpu").evaluate(3)) == 3
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_ppo_learns_on_the_device(precision, tmp_path):
+    settings = {"env": "native/CartPole-v1", "device": "cuda", "env_device": "cuda", "precision": precision}
+    trainer = train("ppo", out=tmp_path, steps=40_000, quiet=True, **settings)
+    assert statistics.fmean(trainer.evaluate(20)) > 200
