@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .messages import Message, as_messages, text_of
+from .messages import Message, as_messages
 from .template import Template, Tools
 
 
@@ -82,7 +82,7 @@ class Chat:
 
         The reply is never tokenized again, so the ids that were sampled are the ids that are trained on.
         """
-        after = [self._defused(message) if message["role"] == "tool" else message for message in after]
+        after = [self._defused(message) for message in after]
         ids = self._ids(self._template.after_reply(before, after))
         if self.stopped(reply):  # it has its terminator; the template's may stand after a space
             for count in (1, 2):
@@ -92,7 +92,16 @@ class Chat:
 
     def _defused(self, message: Message) -> Message:
         """A web page or a program's output must not be able to end its turn and open another."""
-        return {**message, "content": self._special.sub(lambda m: f"{m[0][0]} {m[0][1:]}", text_of(message))}
+
+        def plain(text: str) -> str:
+            return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+        if isinstance(content := message["content"], str):
+            return {**message, "content": plain(content)}
+        parts = [
+            {**part, "text": plain(part["text"])} if part["type"] == "text" else part for part in content
+        ]
+        return {**message, "content": parts}
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +35,11 @@ def located(origin: str) -> Iterator[None]:
         raise ValueError(f"{origin}: {error}") from error
 
 
+def is_empty(value: Any) -> bool:
+    """Whether a cell holds nothing. pandas writes NaN for that."""
+    return value is None or value != value or (isinstance(value, str) and not value.strip()) or value == []
+
+
 @dataclass(frozen=True)
 class Row:
     """One record, and its place in words: "train.jsonl, line 3"."""
@@ -44,7 +49,7 @@ class Row:
 
     def find(self, *names: str) -> str | None:
         """The first of the columns `names` that has a value here."""
-        return next((name for name in names if self.data.get(name) not in (None, "", [])), None)
+        return next((name for name in names if not is_empty(self.data.get(name))), None)
 
     def value(self, *names: str) -> Any:
         """The value of the first of the columns `names` that has one."""
@@ -100,10 +105,16 @@ def hold_out(
 def _row(data: Any, origin: str, columns: Mapping[str, str]) -> Row:
     if not isinstance(data, dict):
         raise ValueError(f"{origin}: Found {data!r:.80}, but need an object with named fields.")
-    data = {"_".join(name.lower().split()): value for name, value in data.items()} | data
+    with located(origin):  # half of an emoji, which JSON can spell and no tokenizer takes
+        json.dumps(data, ensure_ascii=False, default=lambda _: None).encode()
+    data = {_plain(name): value for name, value in data.items()} | data
     if missing := [name for name in columns.values() if name not in data]:
         raise ValueError(f"{origin}: Found the columns {list(data)}, but not {missing[0]!r}.")
     return Row(data | {wanted: data[name] for wanted, name in columns.items()}, origin)
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.lower().split())
 
 
 def _parse_json(text: str, path: str, line: int) -> Any:
@@ -129,13 +140,16 @@ def _json(path: str) -> _Found:
 
 def _csv(path: str) -> _Found:
     csv.field_size_limit(2**31 - 1)  # the default refuses a prompt of 131,073 characters
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        delimiter = max(",;\t|", key=next((line for line in file if line.strip()), "").count)
+    with open(path, encoding="utf-8-sig") as file:  # a line break in a cell is "\n" on every system
+        first = next((line for line in file if line.strip()), "")
+        delimiter = max(",;\t|", key=first.count)
         file.seek(0)
-        records = _records(csv.reader(file, delimiter=delimiter, strict=True), path)
+        records = _records(csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True), path)
+        if first.strip("\n") == f"sep={delimiter}":  # Excel's hint
+            next(records)
         line, header = next(records, (1, []))
         header = [name.strip() for name in header]
-        if twice := [name for name in header if name and header.count(name) > 1]:
+        if twice := [name for name, count in Counter(map(_plain, header)).items() if name and count > 1]:
             raise ValueError(f"{path}, line {line}: The column {twice[0]!r} stands twice.")
         for line, cells in records:
             if len(cells) < len(header) or any(cells[len(header) :]):

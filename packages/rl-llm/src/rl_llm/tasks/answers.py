@@ -1,11 +1,8 @@
 """Reward functions that compare a reply with the row's `answer`."""
 
 import re
-import threading
 from fractions import Fraction
 from typing import Any
-
-from ..conversations.rows import require
 
 _MAX_DIGITS = 1000
 # A minus is a sign only where it cannot be a subtraction, and a comma only joins groups of three digits.
@@ -47,18 +44,3 @@ def as_number(answer: Any) -> Fraction:
     if not isinstance(answer, float) and not _NUMBER.fullmatch(text.removeprefix("$")):
         raise ValueError(f"Found the answer {answer!r:.80}, but need a number such as -1234.5.")
     return Fraction(text.replace(",", "").replace("$", ""))
-
-
-def math(completion: str, answer: Any) -> float:
-    """1 if math-verify finds the reply's answer equal to the row's, as numbers, expressions or sets."""
-    verifier = require("math_verify", "math-verify")
-    # Its time limit is an alarm signal, which only the main thread can set.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-    gold = final_answer(str(answer))
-    expected = verifier.parse(
-        gold if "$" in gold or "\\boxed" in gold else f"${gold}$", parsing_timeout=seconds
-    )
-    if not expected:
-        raise ValueError(f"math-verify cannot read the answer {gold!r:.80}")
-    given = verifier.parse(final_answer(completion), parsing_timeout=seconds)
-    return float(verifier.verify(expected, given, timeout_seconds=seconds))

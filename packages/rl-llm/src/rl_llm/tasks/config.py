@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,19 +13,19 @@ from ..conversations import hold_out, read_rows
 from ..conversations.examples import prompt_in
 from ..conversations.messages import text_of
 from ..conversations.rows import located, require
-from ..tools import Toolbox
-from . import answers
+from ..tools import MCP, Browser, Python, Toolbox
+from .answers import as_number, exact, number
 from .generated import arithmetic, countdown
+from .ifeval import detectors, ifeval, instructions
+from .math_answers import math, verifier
 from .reward_model import RewardModel
 from .rewards import load_function
 from .task import RETHINK_PROMPT, Prompt, Task
 
+_GSM8K = "hub:openai/gsm8k:main"
 _GSM8K_REQUEST = "\n\nReason step by step, and end with a line of the form: #### NUMBER"
-_REWARDS: dict[str, Callable[..., float]] = {
-    "exact": answers.exact,
-    "number": answers.number,
-    "math": answers.math,
-}
+_REWARDS: dict[str, Callable[..., float]] = {"exact": exact, "number": number, "math": math, "ifeval": ifeval}
+_Reader = Callable[[str], list[Prompt]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,8 @@ class TaskConfig:
     """What the model is told after a wrong reply."""
     tools: tuple[str, ...] = ()
     """Any of python, browser:HOST[,HOST], mcp:COMMAND, mcp:URL and file.py:function."""
+    tool_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Options for python, browser or mcp: {"python": {"seconds": 5}}."""
     tool_format: str = "json"
     """The form of call that the model is shown: json or xml."""
     max_turns: int = 8
@@ -65,19 +68,17 @@ def make_task(config: TaskConfig | str, **options: Any) -> Task:
     """The task that `config` names. `options` are added to its `task_options`."""
     config = TaskConfig(task=config) if isinstance(config, str) else config
     options = {**config.task_options, **options}
-    task = _named(config, options)
-    reward = task.reward if config.reward is None else _reward(config.reward, config.reward_options)
-    if config.reward is None and reward is not None and config.reward_options:
-        reward = partial(reward, **config.reward_options)
-    if reward is None and task.env is None:
-        raise ValueError(f"{config.task} needs a reward: file.py:function, model:FOLDER or {list(_REWARDS)}.")
-    train, held_out = _split(task, config)
-    _check_answers(reward, [*train, *held_out])
+    parts = _named(config, options)
+    reward = _reward(config, parts)
+    train, held_out = _split(parts, config)
     names = ("system_prompt", "rethink", "rethink_below", "rethink_prompt", "max_turns")
-    built = Task(train, held_out, reward, task.env, **{name: getattr(config, name) for name in names})
+    task = Task(train, held_out, reward, parts.env, **{name: getattr(config, name) for name in names})
+    _check_built_in(reward, [*train, *held_out])
+    if unknown := set(config.tool_options) - {name.partition(":")[0] for name in config.tools}:
+        raise ValueError(f"Found tool_options for {sorted(unknown)}, but the tools are {list(config.tools)}.")
     if config.tools:  # last, as nothing would stop their servers if a check above failed
-        built.tools = Toolbox.from_names(config.tools, config.tool_format, load_function)
-    return built
+        task.tools = Toolbox([_tool(name, config.tool_options) for name in config.tools], config.tool_format)
+    return task
 
 
 def read_prompts(source: str, columns: Mapping[str, str] | None = None) -> list[Prompt]:
@@ -99,7 +100,10 @@ class _Parts:
     prompts: list[Prompt]
     reward: Callable[..., Any] | None = None
     env: Callable[[], Any] | None = None
-    test: list[Prompt] | None = None
+    test: str | None = None
+    """The source of a published test split."""
+    read: _Reader | None = None
+    """How to read further prompts, if this task changes them."""
 
 
 def _named(config: TaskConfig, options: dict[str, Any]) -> _Parts:
@@ -114,68 +118,101 @@ def _named(config: TaskConfig, options: dict[str, Any]) -> _Parts:
         "arithmetic": arithmetic,
         "countdown": countdown,
         "gsm8k": partial(_gsm8k, read),
+        "ifeval": lambda source="hub:google/IFEval": (read(source), ifeval),
     }
     if name not in makers:
-        nearest = difflib.get_close_matches(name, makers, cutoff=0)
-        raise ValueError(
-            f"Found the task {name!r}, but need {', '.join(nearest)}, a file, hub:... or env:..."
-        )
-    known = inspect.signature(makers[name]).parameters
-    if unknown := [option for option in options if option not in known]:
-        raise ValueError(f"The task {name} has no option {unknown[0]!r}. It has {', '.join(known)}.")
-    made = makers[name](**options)
+        nearest = ", ".join(difflib.get_close_matches(name, makers, n=len(makers), cutoff=0))
+        raise ValueError(f"Found the task {name!r}, but need {nearest}, a file, hub:NAME or env:NAME.")
+    made = _with_options(makers[name], options, f"The task {name}")()
     return made if isinstance(made, _Parts) else _Parts(*made)
 
 
-def _gsm8k(
-    read: Callable[[str], list[Prompt]],
-    source: str = "hub:openai/gsm8k:main",
-    request: str = _GSM8K_REQUEST,
-) -> _Parts:
-    require("math_verify", "math-verify")
+def _with_options(function: Callable[..., Any], options: Mapping[str, Any], what: str) -> Callable[..., Any]:
+    known = inspect.signature(function).parameters
+    unknown = [option for option in options if option not in known]
+    if unknown and not any(each.kind == each.VAR_KEYWORD for each in known.values()):
+        raise ValueError(f"{what} has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+    return partial(function, **options)
 
-    def asked(source: str) -> list[Prompt]:
-        return [replace(p, messages=[{"role": "user", "content": p.text + request}]) for p in read(source)]
+
+def _gsm8k(read: _Reader, source: str = _GSM8K, request: str = _GSM8K_REQUEST) -> _Parts:
+    def asked(prompt: Prompt) -> Prompt:
+        solution = re.sub(r"<<[^<>]*>>", "", str(prompt.data.get("answer", "")))  # notes for a calculator
+        messages = [*prompt.messages[:-1], {"role": "user", "content": prompt.text + request}]
+        return replace(prompt, messages=messages, data={"solution": solution, **prompt.data})
+
+    def read_asked(source: str) -> list[Prompt]:
+        return [asked(prompt) for prompt in read(source)]
 
     return _Parts(
-        asked(source),
-        answers.math,
-        test=asked(f"{source}@test") if source == "hub:openai/gsm8k:main" else None,
+        read_asked(source), math, test=f"{source}@test" if source == _GSM8K else None, read=read_asked
     )
 
 
-def _env(name: str, size: int = 10_000, **arguments: Any) -> _Parts:
+def _env(name: str, /, seeds: int = 10_000, **arguments: Any) -> _Parts:
     target = name.removeprefix("env:")
     make = load_function(target) if ":" in target else partial(require("gymnasium").make, target)
-    seeds = [Prompt([], {"seed": seed, "group": seed}, f"{name}, seed {seed}") for seed in range(size)]
-    return _Parts(seeds, env=partial(make, **arguments))
+    prompts = [Prompt([], {"seed": seed, "group": seed}, f"{name}, seed {seed}") for seed in range(seeds)]
+    return _Parts(prompts, env=partial(make, **arguments))
 
 
-def _reward(name: str, options: dict[str, Any]) -> Callable[..., Any]:
-    if name.startswith("model:"):
-        return RewardModel(name.removeprefix("model:"), **options)
-    if name not in _REWARDS and ":" not in name:
+def _reward(config: TaskConfig, parts: _Parts) -> Callable[..., Any] | None:
+    name, options, reward = config.reward, config.reward_options, parts.reward
+    choices = f"file.py:function, model:FOLDER or one of {', '.join(_REWARDS)}"
+    if name is not None:
+        if name.startswith("model:"):
+            return _with_options(RewardModel, options, "A reward model")(name.removeprefix("model:"))
+        if name not in _REWARDS and ":" not in name:
+            raise ValueError(f"Found the reward {name!r}, but need {choices}.")
+        reward = _REWARDS.get(name) or load_function(name)
+    if reward is None and parts.env is None:
+        raise ValueError(f"{config.task} needs a reward: {choices}.")
+    return reward and _with_options(reward, options, "The reward function")
+
+
+def _tool(name: str, options: Mapping[str, Mapping[str, Any]]) -> Any:
+    kind, _, rest = name.partition(":")
+    sources: dict[str, tuple[Callable[..., Any], list[Any]]] = {
+        "python": (Python, []),
+        "browser": (Browser, [rest.split(",")]),
+        "mcp": (MCP, [rest]),
+    }
+    if kind in sources:
+        source, arguments = sources[kind]
+        return _with_options(source, options.get(kind, {}), f"The tool {kind}")(*arguments)
+    if not rest:
         raise ValueError(
-            f"Found the reward {name!r}; need file.py:function, model:FOLDER or {list(_REWARDS)}."
+            f"Found the tool {name!r}, but need python, browser:HOST, mcp:SERVER or file.py:function."
         )
-    return partial(_REWARDS.get(name) or load_function(name), **options)
+    return load_function(name)
 
 
 def _split(parts: _Parts, config: TaskConfig) -> tuple[list[Prompt], list[Prompt]]:
     def key(prompt: Prompt) -> str:
         return repr(prompt.data.get("group", prompt.messages))
 
-    test = read_prompts(config.held_out_file, config.columns) if config.held_out_file else parts.test
-    if test is None:
+    if config.held_out < 0:
+        raise ValueError(f"Found held_out={config.held_out}, but it cannot be negative.")
+    if (source := config.held_out_file or parts.test) is None:
         return hold_out(parts.prompts, min(config.held_out, len(parts.prompts) // 5), key=key)
-    test = test if config.held_out_file else test[: config.held_out]
+    test = parts.read(source) if parts.read else read_prompts(source, config.columns)
     seen = {repr(prompt.messages) for prompt in test}
-    return [prompt for prompt in parts.prompts if repr(prompt.messages) not in seen], test
+    train = [prompt for prompt in parts.prompts if repr(prompt.messages) not in seen]
+    return train, test if config.held_out_file else test[: config.held_out]
 
 
-def _check_answers(reward: Any, prompts: list[Prompt]) -> None:
-    if getattr(reward, "func", reward) is answers.number:
-        for prompt in prompts:
-            if prompt.data.get("answer") not in (None, ""):
-                with located(prompt.origin):
-                    answers.as_number(prompt.data["answer"])
+def _check_built_in(bound: Any, prompts: list[Prompt]) -> None:
+    """Finds now what would otherwise leave episodes without a reward later: a bad row, a missing package."""
+    reward = getattr(bound, "func", None)
+    if reward is number:
+        bound("", 0)
+    if reward is math:
+        verifier()
+    if reward is ifeval:
+        detectors()
+    for prompt in prompts:
+        with located(prompt.origin):
+            if reward is number:
+                as_number(prompt.data["answer"])
+            if reward is ifeval:
+                instructions(prompt.data["instruction_id_list"], prompt.data["kwargs"])

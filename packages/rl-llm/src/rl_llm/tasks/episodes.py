@@ -83,11 +83,13 @@ class _Player:
         self.tools = None if task.tools is None else stack.enter_context(task.tools.session())
         self.env, self.env_return, messages = None, 0.0, prompt.messages
         self.reply: list[int] = []
+        self.extras: dict[str, Any] = {"prompt": prompt.text}
         if task.env is not None:
             self.env = task.env()
             stack.callback(getattr(self.env, "close", lambda: None))
-            observation, _ = self.env.reset(seed=prompt.data["seed"])
+            observation, _ = self.env.reset(seed=prompt.data.get("seed"))
             messages = messages + _observed(observation)
+            self.extras["info"] = {}
         self.episode = Episode([], [], prompt=prompt, messages=task.opening(messages))
 
     def append(self, tokens: Sequence[int], log_probs: Sequence[float] | None = None) -> None:
@@ -111,9 +113,10 @@ class _Player:
         if self.env is None:
             return []
         try:
-            observation, reward, terminated, truncated, _ = self.env.step(
+            observation, reward, *flags, self.extras["info"] = self.env.step(
                 self.episode.messages[-1]["content"]
             )
+            terminated, truncated = flags if len(flags) == 2 else (*flags, False)  # MLGym has one flag
             value, self.episode.error = checked_score(reward)
             self.env_return += value or 0.0
             self.episode.truncated |= bool(truncated and not terminated)
@@ -170,7 +173,7 @@ def _respond(task: Task, players: list[_Player], room: float) -> list[_Player]:
 
 def _score(task: Task, players: list[_Player]) -> None:
     episodes = [player.episode for player in players]
-    rows = [{**episode.prompt.data, "prompt": episode.prompt.text} for episode in episodes]
+    rows = [{**player.episode.prompt.data, **player.extras} for player in players]
     scores = task.scorer([e.messages for e in episodes], rows) if task.scorer else [(0.0, None)] * len(rows)
     for player, (reward, error) in zip(players, scores, strict=True):
         player.episode.reward = None if reward is None else reward + player.env_return

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..masks import last_token
+
 
 class KLController:
     """The weight `coef` of a KL penalty. With a `target`, it adapts as in Ziegler et al. (2019).
@@ -32,9 +34,8 @@ class KLController:
             shapes = [list(each.shape) for each in (rewards, log_probs, reference, mask)]
             raise ValueError(f"Found the shapes {shapes}, but need [n], and [n, token] for the others.")
         mask = mask.bool()
-        last = mask & (mask.cumsum(-1) == mask.sum(-1, keepdim=True))
         penalty = torch.where(mask, self.coef * (log_probs - reference).detach(), 0.0)
-        return torch.where(last, rewards.unsqueeze(-1), 0.0) - penalty
+        return torch.where(last_token(mask), rewards.unsqueeze(-1), 0.0) - penalty
 
     def state_dict(self) -> dict[str, float]:
         """The weight reached so far."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..conversations.messages import Message, text_of
+from ..conversations.rows import is_empty
 
 Score = tuple[float, None] | tuple[None, str]
 """A reward, or why there is none."""
@@ -59,7 +60,7 @@ class Reward:
                     f"The reward function takes {name!r}, but can be given {[*_SUPPLIED, *data]}. "
                     f'If that column has another name, set columns to {{"{name}": "NAME"}}.'
                 )
-            if data[name] is None or data[name] == "":
+            if is_empty(data[name]):
                 raise ValueError(f"The column {name!r}, which the reward function takes, is empty.")
 
     def __call__(self, conversations: Sequence[list[Message]], rows: Sequence[Mapping]) -> list[Score]:

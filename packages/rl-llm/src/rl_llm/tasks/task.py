@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ..conversations import Chat, Encoded, Message
 from ..conversations.messages import as_messages, text_of
-from ..conversations.rows import located
+from ..conversations.rows import is_empty, located
 from ..tools import Toolbox
 from .rewards import Reward
 
@@ -40,7 +40,7 @@ class Task:
     train: Sequence[Prompt] = field(repr=False)
     held_out: Sequence[Prompt] = field(default=(), repr=False)
     reward: Callable[..., Any] | None = None
-    """Takes `completion`, `prompt`, `messages` and columns by name. Its value is added to an env's."""
+    """Takes `completion`, `prompt`, `messages`, columns and an env's last `info` by name."""
     env: Callable[[], Any] | None = None
     """Makes a Gymnasium-style env of text, which is reset with each prompt's `seed`."""
     tools: Toolbox | None = None
@@ -66,7 +66,7 @@ class Task:
         if self.scorer is not None:
             for prompt in (*self.train, *self.held_out):
                 with located(prompt.origin):
-                    self.scorer.check(prompt.data)
+                    self.scorer.check(prompt.data if self.env is None else {**prompt.data, "info": {}})
 
     def batch(self, start: int, count: int, seed: int = 0) -> list[Prompt]:
         """Prompts `start` to `start + count` of an endless order, shuffled anew for each pass."""
@@ -135,7 +135,7 @@ def require_room(tokens: Sequence[int], max_length: int, max_new_tokens: int) ->
 
 def _solution(prompt: Prompt) -> str:
     for name in ("solution", "answer"):
-        if prompt.data.get(name) not in (None, ""):
+        if not is_empty(prompt.data.get(name)):
             return str(prompt.data[name])
     raise ValueError(f"{prompt.origin}: Found the columns {list(prompt.data)}, but no solution or answer.")
 

@@ -38,13 +38,25 @@ class Tool:
         return cls(schema["name"], schema["description"], parameters, function)
 
 
+def object_schema(properties: dict[str, Any]) -> dict[str, Any]:
+    """The schema of a tool that needs exactly these arguments."""
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
 @runtime_checkable
 class ToolSource(Protocol):
     """Tools with state. `open` gives one episode's, and puts their clean-up on `stack`.
 
-    It is called for every episode, so costly things should start on first use.
+    It is called for every episode, so costly things should begin on first use. A toolbox calls `start`
+    once before, and `close` once after, also if `start` failed.
     """
 
+    def start(self) -> None: ...
     def open(self, stack: ExitStack) -> Sequence[Tool]: ...
     def close(self) -> None: ...
 
@@ -68,11 +80,17 @@ class Toolbox:
         require("jsonschema")
         self.format, self.max_calls, self.max_output = format, max_calls, max_output
         self._entries = [each if isinstance(each, Tool | ToolSource) else Tool.of(each) for each in tools]
-        with self.session() as session:
-            self.schemas = [
-                {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-                for tool in session.tools.values()
-            ]
+        with ExitStack() as stack:
+            for entry in self._entries:
+                if not isinstance(entry, Tool):
+                    stack.callback(entry.close)
+                    entry.start()
+            with self.session() as session:
+                self.schemas = [
+                    {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+                    for tool in session.tools.values()
+                ]
+            self._sources = stack.pop_all()
 
     def instructions(self) -> str:
         """The part of a system prompt that lists the tools and shows how to call one."""
@@ -88,10 +106,7 @@ class Toolbox:
 
     def close(self) -> None:
         """Stops servers and browsers."""
-        with ExitStack() as stack:
-            for entry in self._entries:
-                if not isinstance(entry, Tool):
-                    stack.callback(entry.close)
+        self._sources.close()
 
     def __enter__(self) -> Self:
         return self
