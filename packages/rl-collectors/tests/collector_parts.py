@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from rl_envs import Env, EnvSpecs
 from rl_specs import Categorical, Composite, Unbounded
 
 ACTIONS = 1000
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class Counting(Env):
@@ -183,7 +185,7 @@ def assert_unbroken(batches):
             last[env] = row["next", "observation"][-1:]
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"

@@ -1,13 +1,12 @@
 """This process is rank 0 of a gloo job on loopback, whose other ranks serve one collector after another."""
 
 import multiprocessing
-import os
 from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
-from collector_parts import Counting, arrange
-from test_collector_pitfalls import Data, Failures, Lifecycle, opened
+from collector_parts import LOOPBACK, Counting, arrange
+from test_collector_pitfalls import Data, Failures, Lifecycle, Orphans, opened
 
 import rl_collectors
 from rl_collectors import Collector, DistributedBackend, WorkerError
@@ -77,12 +76,17 @@ class Job:
 @pytest.fixture(scope="module")
 def place(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+        patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
         job = Job(tmp_path_factory)
         yield job
         job.end(*job.ranks)
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+@pytest.fixture(params=[("raise", "exit"), ("raise", "hang")], ids="-".join)
+def faults(request):
+    return request.param
 
 
 class TestDistributedData(Data):
@@ -93,11 +97,16 @@ class TestDistributedLifecycle(Lifecycle):
     pass
 
 
+@pytest.mark.heavy
+class TestDistributedOrphans(Orphans):
+    backend = "distributed"
+    hangs = False  # Ending a rank that hangs is the launcher's job.
+
+
 class TestDistributedFailures(Failures):
     exit_message = "on rank 1"
-    restartable = ("raise",)
 
-    def check_ended(self, place, pids, fault):
+    def check_ended(self, place, batches, fault):
         """Ranks that return from `serve` serve the next test. Ending the others is the launcher's job."""
         if fault != "raise":
             place.end(1)

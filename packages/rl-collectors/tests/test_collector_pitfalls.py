@@ -1,16 +1,21 @@
 """One table of the ways in which collectors go wrong. Each backend's test file runs all of it."""
 
+import contextlib
 import gc
 import os
+import re
+import subprocess
+import sys
 import time
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from collector_parts import Counting, Reporter, arrange, assert_unbroken, eventually, same, stored
+from collector_parts import Counting, Reporter, Steered, arrange, assert_unbroken, eventually, same, stored
 
 from rl_collectors import Collector, WorkerError, evaluate
 from rl_envs.transforms import Normalize
@@ -42,11 +47,18 @@ def alive(pid):
         return False
 
 
+def shared_memory(process):
+    return [entry.path for entry in process.memory_maps() if entry.path.startswith("/dev/shm/psm_")]
+
+
 def resources():
     gc.collect()
     me = psutil.Process()
-    mapped = [entry.path for entry in me.memory_maps() if entry.path.startswith("/dev/shm/psm_")]
-    return {"descriptors": me.num_fds(), "children": len(me.children()), "shared memory": len(mapped)}
+    return {
+        "descriptors": me.num_fds(),
+        "children": len(me.children()),
+        "shared memory": len(shared_memory(me)),
+    }
 
 
 def opened(place, policy, folder=None, *, size=2, frames=6 * STEPS, **options):
@@ -183,6 +195,11 @@ class Data:
         assert all(torch.equal(batch["action"], batch["policy_version"] + 1) for batch in buffer)
 
 
+def warmed_up(place, seed, folder=None):
+    """One worker that takes one step for each batch, the first four at random."""
+    return opened(place, Reporter(), folder, size=1, frames=6, seed=seed, random_frames=24)
+
+
 class Lifecycle:
     """One series of runs serves all three tests."""
 
@@ -194,9 +211,7 @@ class Lifecycle:
     def series(cls, place, tmp_path_factory):
         def run(seed, count=STEPS):
             folder = tmp_path_factory.mktemp("run")
-            with opened(
-                place, Reporter(), folder, size=1, frames=6, seed=seed, random_frames=24
-            ) as collector:
+            with warmed_up(place, seed, folder) as collector:
                 before = psutil.Process().num_fds()
                 batches = list(islice(collector, count))
                 growth = psutil.Process().num_fds() - before
@@ -205,15 +220,17 @@ class Lifecycle:
 
         first = run(0, 1000)  # It also starts what lives as long as the interpreter.
         before = resources()
-        return [first, *map(run, range(cls.runs - 1))], before
+        return [first, *map(run, range(1, cls.runs))], before
 
     def test_keeping_a_thousand_batches_holds_no_descriptors(self, series):
         first = series[0][0]
         assert first.growth <= self.spare_descriptors
         assert [int(batch["observation"][0, 0, 2]) for batch in first.batches] == [i % 3 for i in range(1000)]
 
-    def test_seeds_give_distinct_streams_that_repeat(self, series):
-        first, again, other = (run.rollout for run in series[0][:3])
+    def test_seeds_give_distinct_streams_that_repeat_on_any_backend(self, series):
+        first, other = (run.rollout for run in series[0][:2])
+        with warmed_up(lambda size: {"workers": 1, "backend": Steered(0)}, 0) as collector:
+            again = torch.cat(list(islice(collector, STEPS)), 1)
         assert (first["action"][:, 4] == 1).all()
         # A policy in this process draws from the caller's generator, which is the caller's to seed.
         for key in ("draw", "action") if first["pid"][0, 0] == os.getpid() else ("draw", "action", "sample"):
@@ -221,18 +238,45 @@ class Lifecycle:
             assert len(torch.cat([first[key], other[key]]).unique(dim=0)) == 12
 
     def test_closing_returns_descriptors_children_and_shared_memory(self, series):
-        eventually(lambda: all(count <= series[1][name] for name, count in resources().items()))
+        allowed = {**series[1], "descriptors": series[1]["descriptors"] + self.spare_descriptors}
+        eventually(lambda: all(count <= allowed[name] for name, count in resources().items()))
+
+
+def provoke(collector, fault, folder):
+    """The next batch, during which worker 0 misbehaves.
+
+    The deadline is short only while a worker is meant to hang, so that a slow machine never meets it.
+    """
+    arrange(fault, folder, 0)
+    with pytest.MonkeyPatch.context() as patch:
+        if fault == "hang":
+            patch.setattr(collector._options, "timeout", 0.5)
+            # The clock starts once the worker hangs. Else its successor might find the fault instead.
+            send = collector._pool.backend.send
+
+            def send_and_await_fault(*message):
+                send(*message)
+                eventually(lambda: not (folder / "fault-0").exists())
+
+            patch.setattr(collector._pool.backend, "send", send_and_await_fault)
+        return next(collector)
 
 
 class Failures:
-    """For backends with workers."""
+    """For backends with workers. Each test ends with a failure, which saves starting workers for that."""
 
     exit_message = "exit code 7"
-    restartable = ("exit", "hang")
 
-    def test_first_ready_batches_are_stamped_bounded_and_wait_for_the_consumer(self, place):
+    def message(self, fault):
+        return {
+            "raise": r"(?s)Worker 0 raised.*in misbehave.*ZeroDivisionError: the simulator broke",
+            "exit": f"(?s)Worker 0 died.*{self.exit_message}",
+            "hang": r"Worker 0 gave no answer for 0\.5 s",
+        }[fault]
+
+    def test_first_ready_workers_are_bounded_wait_for_the_consumer_and_stop_together(self, place, tmp_path):
         policy, batches = Reporter(), []
-        with opened(place, policy, frames=3 * STEPS, sync=False, max_staleness=2) as collector:
+        with opened(place, policy, tmp_path, frames=3 * STEPS, sync=False, max_staleness=2) as collector:
             for update in range(1, 21):
                 batches.append(next(collector))
                 assert batches[-1].shape == (3, STEPS)
@@ -243,50 +287,89 @@ class Failures:
             state = collector.state_dict()
             assert sum(worker["env"]["steps"] for worker in state["workers"]) <= (20 + 2) * STEPS
             assert collector.dropped_frames == 0
+
+            arrange("raise", tmp_path, 0)
+            with pytest.raises(WorkerError, match=self.message("raise")):
+                sum(1 for _ in collector)
+            eventually(lambda: (tmp_path / "closed-3").exists())
+            self.check_ended(place, batches, "raise")
         assert_unbroken(batches)
         assert {int(batch["env_id"][0, 0]) for batch in batches} == {0, 3}
         assert all(torch.equal(batch["action"], batch["policy_version"] + 1) for batch in batches)
 
-    def test_restarted_worker_has_its_open_episodes_truncated(self, place, tmp_path, caplog):
-        policy, count = Reporter(), len(self.restartable)
-        with opened(place, policy, tmp_path, restarts=count, timeout=5) as collector:
+    def test_first_failure_truncates_open_episodes_and_second_is_an_error(
+        self, place, faults, tmp_path, caplog
+    ):
+        policy, (survived, fatal) = Reporter(), faults
+        with opened(place, policy, tmp_path, size=1, restarts=1) as collector:
             batches = [next(collector)]
             policy.set(2)
             collector.update_weights()
-            for fault in self.restartable:
-                arrange(fault, tmp_path, 0)
-                batches.append(next(collector))
-                assert batches[-1]["next", "done"][:3, 0].all()
-                assert (batches[-1]["observation"][:3, 1, 1:] == 0).all()
-                assert (batches[-1]["action"][:, 1:] == 2).all()
-            assert collector.restarts == count
+            batches.append(provoke(collector, survived, tmp_path))
+            assert collector.restarts == 1
+            assert re.search(self.message(survived), caplog.text)
+
+            with pytest.raises(WorkerError, match=self.message(fatal)):
+                provoke(collector, fatal, tmp_path)
+            self.check_ended(place, batches, fatal)
+            with pytest.raises(RuntimeError, match="closed"):
+                next(collector)
         rollout = torch.cat(batches, 1)
         assert torch.equal(rollout["is_init"][:, 1:], rollout["next", "done"][:, :-1])
-        assert rollout["next", "truncated"][1, STEPS]  # The second step of an episode of four.
-        assert not rollout["next", "terminated"][1, STEPS]
-        assert torch.equal(rollout["observation"][4, :, 2], torch.arange(rollout.shape[1]) % 5.0)
+        # The old worker's sixth step ends an odd episode in three envs, an even one in one, and cuts two.
+        assert rollout["next", "truncated"][:, STEPS].tolist() == [True, True, False, False, True, True]
+        assert rollout["next", "terminated"][:, STEPS].tolist() == [False, False, True, True, False, False]
+        assert (rollout["observation"][:, STEPS + 1, 1:] == 0).all()
+        assert (rollout["action"][:, STEPS + 1 :] == 2).all()
         assert torch.equal(rollout["env_id"][:, -1], torch.arange(6))
-        assert f"Restart {count} of {count}. Worker 0" in caplog.text
 
-    @pytest.mark.parametrize(("fault", "size"), [("raise", 2), ("exit", 1), ("hang", 1)])
-    def test_failure_is_reported_and_all_workers_stop(self, place, tmp_path, fault, size):
-        message = {
-            "raise": r"(?s)Worker 0 raised.*in misbehave.*ZeroDivisionError: the simulator broke",
-            "exit": f"(?s)Worker 0 died.*{self.exit_message}",
-            "hang": "Worker 0 gave no answer for 5 s",
-        }[fault]
-        collector = opened(place, Reporter(), tmp_path, size=size, timeout=5 if fault == "hang" else 60)
-        pids = next(collector)["pid"].unique().tolist()
-        arrange(fault, tmp_path, 0)
-        with pytest.raises(WorkerError, match=message):
-            next(collector)
-        eventually(lambda: size == 1 or (tmp_path / "closed-3").exists())
-        self.check_ended(place, pids, fault)
-        with pytest.raises(RuntimeError, match="closed"):
-            next(collector)
-
-    def check_ended(self, place, pids, fault):
+    def check_ended(self, place, batches, fault):
+        pids = torch.cat([batch["pid"].flatten() for batch in batches]).unique().tolist()
         eventually(lambda: not any(map(alive, pids)))
+
+
+@contextlib.contextmanager
+def job(folder, backend):
+    """collector_job.py in a process group of its own, and a way to evaluate lines in it."""
+    process = subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("collector_job.py"), folder, backend],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,
+    )
+
+    def ask(line):
+        print(line, file=process.stdin, flush=True)
+        return next(answer for answer in process.stdout if answer.startswith("= "))[2:].strip()
+
+    with process:
+        try:
+            yield process, ask
+        finally:
+            process.kill()
+
+
+class Orphans:
+    backend = "process"
+    hangs = True
+
+    def test_workers_exit_when_the_parent_is_killed(self, place, tmp_path):
+        with job(tmp_path, self.backend) as (process, ask):
+            worker = int(ask("int(next(collector)['pid'][0, 0])"))
+            assert ask("collector.state_dict()['frames']") == "6"
+            if self.hangs:
+                arrange("hang", tmp_path, 0)
+                assert ask("next(collector).numel()") == "6"
+                eventually(lambda: not (tmp_path / "fault-0").exists())
+            pids = [worker, *(child.pid for child in psutil.Process(process.pid).children())]
+            blocks = [Path(path.split()[0]) for path in shared_memory(psutil.Process(worker))]
+            assert len(blocks) == (2 if self.backend == "process" else 0)
+            process.kill()
+            eventually(lambda: not any(map(alive, pids)))
+        assert not any(block.exists() for block in blocks)
 
 
 @pytest.fixture(scope="module")

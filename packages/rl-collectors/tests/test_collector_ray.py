@@ -9,11 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 from collector_parts import Counting, Reporter, assert_unbroken, eventually
-from test_collector_pitfalls import Data, Failures, Lifecycle
+from test_collector_pitfalls import Data, Failures, Lifecycle, Orphans
 from torch import nn
 
 from rl_collectors import Collector, RayBackend, RayService
-from rl_envs import Transform
+from rl_envs.transforms import Map
+
+# Ray's own deadlines, lengthened for a machine under load.
+PATIENCE = {
+    "worker_register_timeout_seconds": 200,
+    "agent_register_timeout_ms": 200_000,
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +32,9 @@ def cluster(ray_environment):
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), *sys.path]))
         patch.setenv("RAY_enable_worker_prestart", "0")
+        for name, value in PATIENCE.items():
+            patch.setenv(f"RAY_{name}", str(value))
+        patch.setenv("RAY_worker_niceness", "0")  # At Ray's 15, workers starve on a busy machine.
         patch.delenv("RAY_ADDRESS", raising=False)
         import ray
         from ray._private import ray_constants
@@ -35,7 +44,8 @@ def cluster(ray_environment):
         for address in (None, "local"):
             with pytest.raises(RuntimeError, match="none is started for you"):
                 RayBackend(address)
-        nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+        head = {"num_cpus": 2, "include_dashboard": False, "no_monitor": True, "include_log_monitor": False}
+        nodes = Cluster(initialize_head=True, head_node_args=head)
         try:
             nodes.add_node(num_cpus=2)
             handler = signal.getsignal(signal.SIGTERM)
@@ -53,44 +63,44 @@ def place(cluster):
     return lambda size: {"workers": size, "backend": "ray"}
 
 
+@pytest.fixture(
+    params=[("hang", "exit"), pytest.param(("exit", "hang"), marks=pytest.mark.heavy)], ids="-".join
+)
+def faults(request):
+    return request.param
+
+
 class TestRayData(Data):
     pass
 
 
 class TestRayLifecycle(Lifecycle):
-    runs = 3
+    runs = 2
     spare_descriptors = 4  # Ray's own connections come and go.
 
 
 class TestRayFailures(Failures):
     exit_message = "Ray reports"
-    restartable = ("hang",)  # The loss of a node is tested below.
 
 
-class Encode(Transform):
-    def __init__(self, encoder):
-        super().__init__()
-        self.encoder = encoder
-
-    def observe(self, data):
-        return {**data, "level": self.encoder(data["level"])}
+@pytest.mark.heavy
+class TestRayOrphans(Orphans):
+    backend = "ray"
 
 
 def test_workers_share_a_named_encoder_and_outlive_the_loss_of_a_node(cluster):
     import ray
 
     (node,) = cluster.worker_nodes
-    head = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-        cluster.head_node.node_id, soft=False
-    )
+    eventually(lambda: ray.available_resources().get("CPU") == 4)  # Then each node gets one worker.
     encoder, policy = nn.Linear(1, 1, bias=False), Reporter()
     nn.init.ones_(encoder.weight)
     envs = [
-        lambda: Counting((50,)).append(Encode(RayService("encoder"))),
-        lambda: Counting((50,)).append(Encode(service)),
+        lambda: Counting((10**6,)).append(Map(RayService("encoder"), "level")),
+        lambda: Counting((10**6,)).append(Map(service, "level")),
     ]
     with (
-        RayService("encoder", encoder, scheduling_strategy=head) as service,
+        RayService("encoder", encoder) as service,
         Collector(envs, policy, 8, workers=2, backend="ray", services=[service], restarts=1) as collector,
     ):
         batches = [next(collector)]
@@ -108,7 +118,9 @@ def test_workers_share_a_named_encoder_and_outlive_the_loss_of_a_node(cluster):
     assert_unbroken(batches)
     assert sorted(len(row.unique()) for row in rollout["pid"]) == [1, 2]
     assert torch.equal(rollout["is_init"][:, 1:], rollout["next", "done"][:, :-1])
+    assert rollout["next", "truncated"].sum() == 1
     assert (batches[-1]["action"] == 2).all()
+    assert (batches[-1]["next", "level"] == 200).all()
     eventually(lambda: "encoder" not in ray.util.list_named_actors())
     with pytest.raises(ValueError, match="No service is named 'encoder'"):
         RayService("encoder")

@@ -222,3 +222,13 @@ def test_loaded_statistics_reach_every_env(workers):
         assert (next(collector)["level"] < -3).all()
         with pytest.raises(ValueError, match=r"0\.level\.count"):
             collector.load_statistics({})
+
+
+def test_worker_that_never_starts_is_reported_as_such(monkeypatch):
+    class Full(Steered):
+        def ready(self, workers, timeout):
+            return []
+
+    monkeypatch.setattr("rl_collectors.pool.START_TIMEOUT", 0.01)
+    with pytest.raises(WorkerError, match="still starting: is there room"):
+        Collector(Counting, workers=1, backend=Full(0), timeout=0.01)

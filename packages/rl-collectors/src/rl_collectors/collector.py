@@ -7,8 +7,7 @@ from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, Self
 
-import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from rl_envs import Env
@@ -16,7 +15,7 @@ from rl_envs import Env
 from .background import Background, Sink
 from .episodes import EpisodeGatherer
 from .launch import Device, make_pool
-from .plan import Plan, require_count
+from .options import Options, require_count
 from .pool import Pool
 from .protocol import GRACE, Backend, Policy, Statistics
 from .scheduler import Scheduler
@@ -73,7 +72,7 @@ class Collector:
         timeout: float = 300.0,
         restarts: int = 0,
     ) -> None:
-        plan = Plan(
+        options = Options(
             workers,
             sync,
             wait_for,
@@ -85,15 +84,15 @@ class Collector:
             timeout,
         )
         require_count("total_frames", total_frames, 0)
-        self.total_frames, self.workers, self.frames = total_frames, plan.workers, 0
-        self._plan, self._services = plan, services
+        self.total_frames, self.workers, self.frames = total_frames, options.workers, 0
+        self._options, self._services = options, services
         self._postprocess, self._storage_device = postprocess, storage_device
         self._episodes = EpisodeGatherer() if episodes else None
         self._background: Background | None = None
         self._buffer: Sink | None = None
         self._halt, self._lock = threading.Event(), threading.RLock()
 
-        self._pool = make_pool(plan, backend, make_env, policy, make_policy, policy_device, seed)
+        self._pool = make_pool(options, backend, make_env, policy, make_policy, policy_device, seed)
         self._channel = self._pool.channel
         # Unlike weakref.finalize, this runs before multiprocessing waits for its children at exit.
         self._shut_down = Finalize(self, _shut_down, (self._pool, self._halt, self._lock), exitpriority=1)
@@ -103,7 +102,7 @@ class Collector:
         self._env_counts = [description.num_envs for description in described]
         self.num_envs = sum(self._env_counts)
         # An env in this process keeps its statistics to itself: there is nothing to merge.
-        self._scheduler = Scheduler(self._pool, plan, self._env_counts, statistics if workers else {})
+        self._scheduler = Scheduler(self._pool, options, self._env_counts, statistics if workers else {})
 
     @property
     def version(self) -> int:
@@ -171,7 +170,7 @@ class Collector:
         buffer = self._buffer if buffer is None else buffer
         if buffer is None or not hasattr(buffer, "extend"):
             raise TypeError(f"start() needs a buffer with an `extend` method, but got {buffer!r}.")
-        if self._plan.max_staleness is not None:
+        if self._options.max_staleness is not None:
             raise ValueError("max_staleness cannot hold in the background, where the learner never waits.")
         self.pause()
         policy = self._channel.policy
@@ -187,7 +186,7 @@ class Collector:
         if self._background is not None:
             self._halt.set()
             try:
-                self._background.join(self._plan.timeout)
+                self._background.join(self._options.timeout)
             finally:
                 if not self.running:
                     self._background = None
@@ -224,7 +223,7 @@ class Collector:
             self._pool.call("load_state_dict", [(state,) for state in saved["workers"]])
             self._scheduler.load_state_dict(saved["scheduler"])
             self._channel.load_state_dict(saved["weights"])
-            self._pool.acknowledged = [None] * self._plan.size
+            self._pool.acknowledged = [None] * self._options.size
             self.frames = saved["frames"]
             if self._episodes is not None:
                 self._episodes.load_state_dict(saved["episodes"], self.action_spec.device)
@@ -253,7 +252,7 @@ class Collector:
             if self._finished() or (batch := self._gather()) is None:
                 return None
             self.frames += batch.numel() if self._episodes is None else int(batch["mask"].sum())
-            if self._plan.prefetch and not self._finished():
+            if self._options.prefetch and not self._finished():
                 self._scheduler.prefetch()
         if self._storage_device is not None:
             batch = batch.to(self._storage_device)
@@ -262,10 +261,10 @@ class Collector:
     def _gather(self) -> TensorDictBase | None:
         while (rollouts := self._scheduler.gather(self._halt)) is not None:
             if self._episodes is None:
-                return rollouts[0] if len(rollouts) == 1 else torch.cat(rollouts)
+                return rollouts[0] if len(rollouts) == 1 else TensorDict.cat(rollouts)
             for rollout in rollouts:
                 self._episodes.add(rollout)
-            if self._episodes.ended_frames >= self._plan.frames_per_batch:
+            if self._episodes.ended_frames >= self._options.frames_per_batch:
                 return self._episodes.take()
         return None
 
@@ -281,7 +280,7 @@ def _write(buffer: Sink, padded: bool, batch: TensorDictBase) -> None:
 def _shut_down(pool: Pool, halt: threading.Event, lock: Any) -> None:
     halt.set()
     # A background thread lets go at its next poll, unless an env in this process hangs.
-    locked = lock.acquire(timeout=pool.plan.timeout)
+    locked = lock.acquire(timeout=pool.options.timeout)
     try:
         pool.close()
     finally:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from .wire import from_tree, to_tree
@@ -68,7 +68,7 @@ class EpisodeGatherer:
                 pieces.append(steps[start:] if start else steps)
 
     def _end(self, pieces: list[TensorDictBase]) -> None:
-        episode = torch.cat(pieces)
+        episode = TensorDict.cat(pieces)
         pieces.clear()
         time = torch.arange(len(episode), device=episode["is_init"].device)
         truncate(episode, time == len(episode) - 1)
@@ -78,12 +78,12 @@ class EpisodeGatherer:
     def take(self) -> TensorDictBase:
         """The ended episodes, as padded `[episode, longest]`."""
         ended, self.ended, self.ended_frames = self.ended, [], 0
-        return split_episodes(torch.cat(ended))
+        return split_episodes(TensorDict.cat(ended))
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "open": {
-                str(env_id): to_tree(torch.cat(pieces)) for env_id, pieces in self.open.items() if pieces
+                str(env_id): to_tree(TensorDict.cat(pieces)) for env_id, pieces in self.open.items() if pieces
             },
             "ended": [to_tree(episode) for episode in self.ended],
         }

@@ -48,6 +48,7 @@ class Explorer(nn.Module):
         if not isinstance(action_spec, Spec):
             raise TypeError(f"The second argument must be the env's action_spec, not {action_spec!r}.")
         self.policy, self.action_spec, self.schedule = policy, action_spec, amount
+        self._device: torch.device | None = None
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
 
     def set_frames(self, frames: int) -> None:
@@ -66,13 +67,18 @@ class Explorer(nn.Module):
         """Replaces `action` in the `output` that a policy gave for `state`."""
         if not self.training:
             return output
-        device = state["is_init"].device
-        if self.action_spec.device != device:
-            self.action_spec = self.action_spec.to(device)
-        output.pop("log_prob", None)  # It is not that of the behaviour.
-        return output.set("action", self._explore(state, output))
+        if (device := state.get("is_init").device) != self._device:
+            self._move(device)
+        if output.get("log_prob", None) is not None:
+            del output["log_prob"]  # It is not that of the behaviour.
+        self._explore(state, output)
+        return output
 
-    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> Any:
+    def _move(self, device: torch.device) -> None:
+        """Prepares for states on `device`."""
+        self.action_spec, self._device = self.action_spec.to(device), device
+
+    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> None:
         raise NotImplementedError
 
 
@@ -90,9 +96,13 @@ class EpsilonGreedy(Explorer):
         if not 0 <= self.amount <= 1:
             raise ValueError(f"epsilon must lie between 0 and 1, but is {self.amount}.")
 
-    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> Any:
+    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> None:
         spec, epsilon = self.action_spec, self.amount
-        shared = torch.rand(state.shape, device=spec.device) < epsilon
+        toss = torch.rand(state.batch_size, device=self._device)
+        # With few envs, most steps explore nowhere. A GPU is not asked, as that would wait for it.
+        if toss.is_cpu and not self.per_agent and toss.min().item() >= epsilon:
+            return
+        shared = toss < epsilon
 
         def choose(action: Any, random: Any) -> Any:
             if isinstance(action, TensorDictBase):
@@ -103,7 +113,8 @@ class EpsilonGreedy(Explorer):
             coin = coin.view(*coin.shape, *[1] * (action.dim() - coin.dim()))
             return torch.where(coin, random.to(action.dtype), action)
 
-        return choose(output["action"], spec.rand(state.shape, mask=state.get("action_mask", None)))
+        random = spec.rand(state.batch_size, mask=state.get("action_mask", None))
+        output.set("action", choose(output["action"], random))
 
 
 class GaussianNoise(Explorer):
@@ -119,17 +130,21 @@ class GaussianNoise(Explorer):
         if not self.amount >= 0:
             raise ValueError(f"sigma cannot be negative, but is {self.amount}.")
 
-    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> Any:
+    def _move(self, device: torch.device) -> None:
+        super()._move(device)
+        self._entries = [(path, _limits(spec)) for path, spec in _continuous(self.action_spec)]
+
+    def _explore(self, state: TensorDictBase, output: TensorDictBase) -> None:
         sigma = self.amount
-        for path, spec in _continuous(self.action_spec):
-            action = output["action", *path]
-            noise = sigma * self._noise(state, output, path, torch.randn_like(action))
-            if isinstance(spec, Bounded):
-                half_range = ((spec.high - spec.low) / 2).nan_to_num(posinf=1.0)
-                output["action", *path] = (action + noise * half_range).clamp(spec.low, spec.high)
+        for path, limits in self._entries:
+            key = ("action", *path) if path else "action"
+            action = output[key]
+            noise = self._noise(state, output, path, torch.randn_like(action))
+            if limits is None:
+                output.set(key, torch.add(action, noise, alpha=sigma))
             else:
-                output["action", *path] = action + noise
-        return output["action"]
+                low, high, half_range = limits
+                output.set(key, torch.addcmul(action, noise, half_range, value=sigma).clamp(low, high))
 
     def _noise(self, state: TensorDictBase, output: TensorDictBase, path: tuple, normal: Tensor) -> Tensor:
         return normal
@@ -163,3 +178,10 @@ def _continuous(spec: Spec, path: tuple[str, ...] = ()) -> list[tuple[tuple[str,
     if isinstance(spec, Composite):
         return [found for key, entry in spec.items() for found in _continuous(entry, (*path, key))]
     return [(path, spec)] if isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point else []
+
+
+def _limits(spec: Spec) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The bounds and the unit of noise. None without bounds."""
+    if not isinstance(spec, Bounded):
+        return None
+    return spec.low, spec.high, ((spec.high - spec.low) / 2).nan_to_num(posinf=1.0)

@@ -14,7 +14,7 @@ from .backends.distributed import DistributedBackend
 from .backends.local import LocalBackend
 from .backends.process import ProcessBackend
 from .backends.ray import RayBackend
-from .plan import Plan, require_count
+from .options import Options, require_count
 from .pool import Pool
 from .protocol import Backend, Policy
 from .weights import WeightChannel
@@ -30,7 +30,7 @@ BACKENDS: dict[str, Callable[[], Backend]] = {
 
 
 def make_pool(
-    plan: Plan,
+    options: Options,
     backend: str | Backend,
     make_env: Callable[[], Env] | Sequence[Callable[[], Env]],
     policy: Policy | None,
@@ -39,14 +39,16 @@ def make_pool(
     seed: int | None,
 ) -> Pool:
     """Checks all that can be checked without a worker. The pool is not started yet."""
-    remote, seed = plan.workers > 0, require_count("seed", seed, 0)
-    make_envs = _per_worker("make_env", make_env, plan.size)
+    remote, seed = options.workers > 0, require_count("seed", seed, 0)
+    make_envs = _per_worker("make_env", make_env, options.size)
     if not all(map(callable, make_envs)):
         raise TypeError(
             f"make_env must be a function that returns an env, but is {make_env!r}. "
             'For example: lambda: rl_envs.make("CartPole-v1", num_envs=8)'
         )
-    devices = [each or device_of(policy) for each in _per_worker("policy_device", policy_device, plan.size)]
+    devices = [
+        each or device_of(policy) for each in _per_worker("policy_device", policy_device, options.size)
+    ]
     make_acting, is_learners = _acting_policy(policy, make_policy, devices)
     if remote:
         make_envs, make_acting = [Packed(each) for each in make_envs], Packed(make_acting)
@@ -58,7 +60,7 @@ def make_pool(
         return partial(Worker, Setup(make_envs[worker], make_acting, devices[worker], seeds, remote))
 
     channel = WeightChannel(policy, shared=is_learners and not remote)
-    return Pool(_backend(backend, remote), plan, builder, channel)
+    return Pool(_backend(backend, remote), options, builder, channel)
 
 
 def _backend(backend: str | Backend, remote: bool) -> Backend:

@@ -4,9 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from .plan import Plan
+from .backends.local import LocalBackend
+from .options import Options
 from .protocol import Backend, Reply, Request, WorkerError
 from .weights import WeightChannel
 from .worker import Description, Worker
@@ -22,6 +23,7 @@ POLL = 0.1
 class _Open:
     request: Request
     limit: float
+    starting: bool
     checked: float
     waited: float = 0.0
 
@@ -32,28 +34,28 @@ class Pool:
     def __init__(
         self,
         backend: Backend,
-        plan: Plan,
+        options: Options,
         builder: Callable[[int, int], Callable[[], Worker]],
         channel: WeightChannel,
     ) -> None:
-        self.backend, self.plan, self.builder, self.channel = backend, plan, builder, channel
+        self.backend, self.options, self.builder, self.channel = backend, options, builder, channel
         self.max_restarts = 0
-        self.restarts = [0] * plan.size
-        self.acknowledged: list[int | None] = [None] * plan.size
+        self.restarts = [0] * options.size
+        self.acknowledged: list[int | None] = [None] * options.size
         self.open: dict[int, _Open] = {}
-        self.unbuilt = set(range(plan.size))
+        self.unbuilt = set(range(options.size))
         self.closed = False
 
     def start(self) -> list[Description]:
         """Launches all workers at once. One that fails here is not restarted: it would only fail again."""
         try:
-            for worker in range(self.plan.size):
+            for worker in range(self.options.size):
                 self.backend.start(worker)
             described = self.call("describe")
         except BaseException:
             self.close()
             raise
-        self.max_restarts = self.plan.restarts
+        self.max_restarts = self.options.restarts
         return described
 
     def require_open(self) -> None:
@@ -63,12 +65,12 @@ class Pool:
     def send(self, worker: int, request: Request) -> None:
         """Opens a request to an idle worker, with the latest weights unless it has acknowledged them."""
         self.require_open()
-        sent, limit, weights = request, self.plan.timeout, self.channel.latest
+        sent, limit, weights = request, self.options.timeout, self.channel.latest
         if worker in self.unbuilt:
             sent = request._replace(build=self.builder(worker, self.restarts[worker]))
             limit = max(limit, START_TIMEOUT)
         self.backend.send(worker, sent, None if self.acknowledged[worker] == weights.version else weights)
-        self.open[worker] = _Open(request, limit, time.monotonic())
+        self.open[worker] = _Open(request, limit, worker in self.unbuilt, time.monotonic())
         self.unbuilt.discard(worker)
 
     def poll(self, deliver: Callable[[int, Any], None], *, wait: bool = True) -> None:
@@ -87,15 +89,15 @@ class Pool:
             entry.waited += min(now - entry.checked, max(entry.limit / 10, 2 * POLL))
             entry.checked = now
             if entry.waited > entry.limit:
-                self._fail(
-                    worker, f"gave no answer for {entry.limit:g} s. If it is only slow, raise `timeout`."
-                )
+                advice = "It was still starting: is there room for it? " if entry.starting else ""
+                advice += "If it is only slow, raise `timeout`."
+                self._fail(worker, f"gave no answer for {entry.limit:g} s. {advice}")
 
     def call(self, method: str, args: Sequence[tuple] | None = None) -> list[Any]:
         """Calls all workers, which must be idle, and returns their answers in order."""
         answers: dict[int, Any] = {}
         try:
-            for worker in range(self.plan.size):
+            for worker in range(self.options.size):
                 self.send(worker, Request(method, args[worker] if args else ()))
             while self.open:
                 self.poll(answers.__setitem__)
@@ -103,7 +105,17 @@ class Pool:
             if self.open:  # Late answers would be taken for rollouts.
                 self.close()
             raise
-        return [answers[worker] for worker in range(self.plan.size)]
+        return [answers[worker] for worker in range(self.options.size)]
+
+    def own_worker(self) -> Worker:
+        """The worker in this process, holding the latest weights, to be called without a request."""
+        self.require_open()
+        worker, weights = cast(LocalBackend, self.backend).server.worker, self.channel.latest
+        assert worker is not None
+        if self.acknowledged[0] != weights.version:
+            worker.load(weights)
+            self.acknowledged[0] = weights.version
+        return worker
 
     def _receive(self, worker: int) -> Reply | None:
         try:

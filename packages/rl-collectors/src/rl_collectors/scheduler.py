@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from threading import Event
 from typing import Any
 
-import torch
 from tensordict import TensorDict
 
 from .episodes import truncate
-from .plan import Plan
+from .options import Options
 from .pool import Pool
 from .protocol import Request, Statistics
 from .wire import from_tree, to_tree
@@ -46,18 +45,22 @@ class Scheduler:
     waits until its rollout is taken, so that memory levels off when the consumer pauses.
     """
 
-    def __init__(self, pool: Pool, plan: Plan, env_counts: Sequence[int], statistics: Statistics) -> None:
-        self.pool, self.quorum, self.max_staleness = pool, plan.quorum, plan.max_staleness
-        self.steps, self.hold_back = plan.steps(sum(env_counts)), plan.hold_back
-        self.random_steps = math.ceil(plan.random_frames / sum(env_counts))
-        self.statistics = statistics
-        self.streams = [_Stream(sum(env_counts[:worker])) for worker in range(plan.size)]
-        self.idle = deque(range(plan.size))
+    def __init__(
+        self, pool: Pool, options: Options, env_counts: Sequence[int], statistics: Statistics
+    ) -> None:
+        self.pool, self.quorum, self.max_staleness = pool, options.quorum, options.max_staleness
+        self.steps, self.hold_back = options.steps(sum(env_counts)), options.hold_back
+        self.random_steps = math.ceil(options.random_frames / sum(env_counts))
+        self.statistics, self.in_process = statistics, not options.workers
+        self.streams = [_Stream(sum(env_counts[:worker])) for worker in range(options.size)]
+        self.idle = deque(range(options.size))
         self.orders: dict[int, _Order] = {}  # Oldest first.
         self.dropped_frames = 0
 
     def gather(self, halt: Event) -> list[TensorDict] | None:
         """The rollouts of the next batch in the order of their workers, or None once `halt` is set."""
+        if self.in_process:
+            return None if halt.is_set() else [self._collect_in_process()]
         wait = False
         while not halt.is_set():
             self._dispatch(batches_ahead=0)
@@ -67,6 +70,14 @@ class Scheduler:
                 return [self._join(worker, self._take(worker)) for worker in chosen]
             wait = True
         return None
+
+    def _collect_in_process(self) -> TensorDict:
+        """Nothing can be late, stale or lost here, and off-policy algorithms come by at every step."""
+        stream = self.streams[0]
+        random_steps = max(0, self.random_steps - stream.steps)
+        rollout, _ = self.pool.own_worker().collect(self.steps, random_steps, 0, {})
+        stream.steps += self.steps
+        return rollout
 
     def prefetch(self) -> None:
         """Sets idle workers to work on batches that will be taken after the learner's next update."""
@@ -140,7 +151,7 @@ class Scheduler:
             rollout["is_init"][:, 0], stream.gap = True, False
         if stream.held is not None:
             truncate(stream.held, rollout["is_init"][:, :1])
-            rollout, stream.held = torch.cat([stream.held, rollout], 1), None
+            rollout, stream.held = TensorDict.cat([stream.held, rollout], 1), None
         if self.hold_back:
             rollout, stream.held = rollout[:, :-1].clone(), rollout[:, -1:].clone()
         return rollout

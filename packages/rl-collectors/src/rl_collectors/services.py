@@ -15,10 +15,13 @@ class RayService:
 
     Calling the service runs the module there without gradients, and gives its result on the CPU.
     The service can be pickled, so `make_env` may close over it. `RayService(name)` finds an existing
-    one. `options` are Ray's actor options; with `num_gpus`, the module runs on the GPU.
+    one. `options` are Ray's actor options; with `num_gpus`, the module runs on the GPU. It prefers
+    the caller's node, so that the loss of a worker's node does not take it along.
     """
 
     def __init__(self, name: str, module: nn.Module | None = None, **options: Any) -> None:
+        if module is not None and not isinstance(module, nn.Module):
+            raise TypeError(f"A service hosts an nn.Module, but got {module!r}.")
         ray = connect()
         self.name, self.module = name, module
         if module is None:
@@ -28,7 +31,10 @@ class RayService:
                 raise ValueError(f"No service is named {name!r}. Pass a module to create it.") from error
         else:
             device = "cuda" if options.get("num_gpus") else "cpu"
-            host = ray.remote(_Host).options(name=name, **options)
+            here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+                ray.get_runtime_context().get_node_id(), soft=True
+            )
+            host = ray.remote(_Host).options(name=name, **{"scheduling_strategy": here, **options})
             self.actor = host.remote(Packed(copy.deepcopy(module).cpu()), device)
 
     def __call__(self, *inputs: Any) -> Any:

@@ -4,6 +4,7 @@ import random
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class Worker:
                 f"make_env must return an rl_envs.Env, but returned a {type(self.env).__name__}. "
                 "rl_envs.wrap(env) adapts the envs of other libraries."
             )
+        self.on_cpu = self.env.device.type == "cpu"
         try:
             if setup.seed is None:
                 action_seed = self.env.generator.initial_seed() + 1
@@ -89,9 +91,8 @@ class Worker:
 
     def describe(self) -> Description:
         env = self.env
-        specs = (env.state_spec, env.action_spec, env.reward_spec)
-        state, action, reward = (spec.to("cpu") for spec in specs) if self.setup.remote else specs
-        return Description(env.num_envs, state, action, reward, env.statistics())
+        specs = env.specs.to(torch.device("cpu")) if self.setup.remote else env.specs
+        return Description(env.num_envs, specs.state, specs.action, specs.reward, env.statistics())
 
     def collect(
         self, steps: int, random_steps: int, first_id: int, statistics: Statistics
@@ -102,14 +103,20 @@ class Worker:
             env.load_statistics(statistics)
         self.random_steps = random_steps
         rollout = env.rollout(steps, self._warm_up if random_steps and self.act is not None else self.act)
-        ids = np.arange(first_id, first_id + env.num_envs, dtype=np.int64)
-        stamps = np.empty((2, env.num_envs, steps), np.int64)
-        stamps[0], stamps[1] = ids[:, None], self.version
-        rollout.set("env_id", torch.from_numpy(stamps[0]).to(env.device))
-        rollout.set("policy_version", torch.from_numpy(stamps[1]).to(env.device))
+        self._stamp(rollout, "env_id", _env_ids(first_id, env.num_envs), steps)
+        self._stamp(rollout, "policy_version", self.version, steps)
         if not statistics:
             return rollout, {}
         return rollout, {name: now.cpu() - statistics[name] for name, now in env.statistics().items()}
+
+    def _stamp(self, rollout: TensorDict, key: str, value: np.ndarray | int, steps: int) -> None:
+        column = np.empty((self.env.num_envs, steps), np.int64)
+        column[:] = value
+        stamp = torch.from_numpy(column)
+        # `set` would check the shape, which shows in rollouts of one step.
+        rollout._set_str(
+            key, stamp if self.on_cpu else stamp.to(self.env.device), inplace=False, validated=True
+        )
 
     def _warm_up(self, state: TensorDict) -> TensorDictBase:
         # The policy runs all the same, so that its memory goes on and all batches have the same keys.
@@ -147,6 +154,11 @@ class Worker:
             if torch.cuda.is_initialized():
                 generators |= {f"cuda_{i}": each for i, each in enumerate(torch.cuda.default_generators)}
         return generators
+
+
+@cache
+def _env_ids(first: int, count: int) -> np.ndarray:
+    return np.arange(first, first + count)[:, None]
 
 
 def device_of(policy: Policy | None) -> torch.device | None:

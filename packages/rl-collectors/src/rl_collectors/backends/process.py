@@ -46,6 +46,8 @@ class ProcessBackend:
         code = child.process.exitcode
         reason = f" ({signal.strsignal(-code)})" if code and code < 0 else ""
         advice = "" if child.line.inbox else f" {_EARLY_EXIT}"
+        if reason and code == -signal.SIGBUS:
+            advice = " /dev/shm may be too small for a rollout. In Docker, raise --shm-size."
         raise ConnectionError(f"died with exit code {code}{reason}.{advice}")
 
     def close(self) -> None:

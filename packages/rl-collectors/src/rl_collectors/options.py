@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass
-class Plan:
+class Options:
     """`Collector` describes the fields."""
 
     workers: int
