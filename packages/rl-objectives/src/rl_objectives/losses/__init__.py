@@ -4,6 +4,7 @@ from .base import ActorCriticLoss, Loss, LossOutput
 from .crossq import CrossQLoss
 from .curiosity import RNDLoss
 from .deterministic import DDPGLoss, TD3Loss
+from .mixing import MixedQLoss
 from .on_policy import A2CLoss, ImpalaLoss, PPOLoss, ReinforceLoss, with_advantage
 from .q_learning import C51Loss, DQNLoss, QRDQNLoss
 from .soft import DiscreteSACLoss, REDQLoss, SACLoss, TQCLoss
@@ -21,6 +22,7 @@ __all__ = [
     "Keys",
     "Loss",
     "LossOutput",
+    "MixedQLoss",
     "PPOLoss",
     "QRDQNLoss",
     "REDQLoss",

@@ -1,5 +1,6 @@
 """Networks and action distributions."""
 
+from .agents import AgentMLP, AgentNetwork, QMixer, VDNMixer
 from .composite import Composite, masked
 from .continuous import Delta, Normal, TanhNormal, TruncatedNormal
 from .discrete import Categorical, GumbelSoftmax, MultiCategorical, OneHot, Ordinal
@@ -16,6 +17,8 @@ __all__ = [
     "GSDE",
     "LSTM",
     "MLP",
+    "AgentMLP",
+    "AgentNetwork",
     "BatchRenorm",
     "Categorical",
     "Composite",
@@ -33,12 +36,14 @@ __all__ = [
     "OneHot",
     "Ordinal",
     "QHead",
+    "QMixer",
     "RunningMoments",
     "SimBa",
     "TanhNormal",
     "Target",
     "Transformer",
     "TruncatedNormal",
+    "VDNMixer",
     "init_orthogonal",
     "masked",
     "resample_noise",
