@@ -6,12 +6,15 @@ from functools import partial
 from ..env import Env
 from .cue import Cue, TeamCue
 from .goals import BitFlip, PointReach
+from .teams import Relay, TwoStep
 from .values import CHAINS, ValueProbe
 
 ENVS: dict[str, Callable[..., Env]] = {
     **{name: partial(ValueProbe, chain) for name, chain in CHAINS.items()},
     "Cue": Cue,
     "TeamCue": TeamCue,
+    "TwoStep": TwoStep,
+    "Relay": Relay,
     "BitFlip": BitFlip,
     "PointReach": PointReach,
 }
