@@ -14,6 +14,7 @@ from rl_trainers.optimizer import Optimizer
     ("rule", "plain", "options"),
     [
         ("adam", torch.optim.Adam, {"betas": [0.5, 0.9]}),
+        ("adam", torch.optim.Adam, {}),
         ("AdamW", torch.optim.AdamW, {"weight_decay": 0.1}),
         ("sgd", torch.optim.SGD, {"momentum": 0.9}),
         ("rmsprop", torch.optim.RMSprop, {}),

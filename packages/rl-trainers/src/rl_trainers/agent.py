@@ -151,7 +151,7 @@ class Agent(Algorithm):
         """Sets all that depends on progress, never from the total: raising that changes no past step."""
         if self.config.lr_decay_steps:
             progress = min(steps / self.config.lr_decay_steps, 1.0)
-            for optimizer in self.optimizers().values():
+            for optimizer in self.optimizers.values():
                 optimizer.scale_lr(1 - progress * (1 - self.config.lr_floor))
 
     def policy(self) -> nn.Module:

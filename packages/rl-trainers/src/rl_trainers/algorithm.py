@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -63,6 +64,9 @@ class Algorithm(nn.Module, ABC):
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         """The return of each of `episodes` episodes. Changes nothing."""
 
+    def publish(self, run: Path) -> None:
+        """Writes what was learned into the run folder in another library's format, if it has one."""
+
     @property
     def data_seed(self) -> int:
         """The seed for a source: the run's, and another for each further learner process."""
@@ -80,6 +84,7 @@ class Algorithm(nn.Module, ABC):
         }
         return Optimizer(parameters, **(settings | overrides))
 
+    @cached_property
     def optimizers(self) -> dict[str, Optimizer]:
         """Every attribute of this module and its parts that is an `Optimizer`."""
         return {
@@ -90,11 +95,11 @@ class Algorithm(nn.Module, ABC):
         }
 
     def snapshot(self) -> dict[str, Any]:
-        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers().items()}
+        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return {"weights": self.state_dict(), "optimizers": optimizers, "updates": self.updates}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.load_state_dict(snapshot["weights"])
-        for name, optimizer in self.optimizers().items():
+        for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(snapshot["optimizers"][name])
         self.updates = snapshot["updates"]

@@ -83,5 +83,6 @@ def finite_numbers(metrics: Mapping[str, torch.Tensor], batch: TensorDict) -> di
 
 def require_finite(data: TensorDict) -> None:
     for key, value in data.items(include_nested=True, leaves_only=True):
-        if value.is_floating_point() and not value.isfinite().all():
+        # A sum is quicker, and only an overflow makes it err.
+        if value.is_floating_point() and not math.isfinite(value.sum()) and not value.isfinite().all():
             raise NotFinite(f"{key!r} holds {value[~value.isfinite()][0].item()}")

@@ -7,23 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from . import learners
-from .errors import RunError, unknown
-from .lion import Lion
-
-# LBFGS evaluates the loss again by itself, and SparseAdam takes only sparse gradients.
-_RULES: dict[str, Any] = {"lion": Lion} | {
-    name.lower(): rule
-    for name, rule in vars(torch.optim).items()
-    if isinstance(rule, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")
-}
-_FUSED = (torch.optim.Adam, torch.optim.AdamW)
+from .update_rules import make_rule
 
 
 class Optimizer:
-    """Steps `parameters` alone: no gradient is computed for other leaves of a loss's graph.
-
-    `adam` holds the algorithm's own choices for Adam and AdamW; `options` go to any rule, and beat them.
-    """
+    """Steps `parameters` alone: no gradient is computed for other leaves of a loss's graph."""
 
     def __init__(
         self,
@@ -39,14 +27,7 @@ class Optimizer:
         self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         self.lr, self.max_grad_norm = lr, max_grad_norm
         self._lr_factor, self._accumulate, self._pending = 1.0, accumulate, 0
-        if rule.lower() not in _RULES:
-            raise unknown("optimizer", rule, _RULES, f"The choices are {', '.join(sorted(_RULES))}.")
-        rule_type = _RULES[rule.lower()]
-        arguments = ({"fused": True, **adam} if rule_type in _FUSED else {}) | dict(options or {})
-        try:
-            self._rule = rule_type(self.parameters, lr=lr, **arguments)
-        except (TypeError, ValueError, RuntimeError, IndexError) as error:
-            raise RunError(f"Cannot make the optimizer {rule} with {dict(options or {})}: {error}") from None
+        self._rule = make_rule(rule, self.parameters, lr, options or {}, adam)
 
     def add(self, loss: Tensor) -> None:
         """Adds to the gradient of the next `step`, for a batch that is worked through in parts."""
@@ -75,16 +56,8 @@ class Optimizer:
     def _apply(self, gradients: list[Tensor], norm: Tensor) -> None:
         if self._pending > 1:
             torch._foreach_div_(gradients, self._pending)
-        group = self._rule.param_groups[0]
-        if self.max_grad_norm is not None:
-            excess = (norm / self.max_grad_norm).clamp_(min=1.0)
-            if group.get("fused"):
-                # A fused kernel divides the gradients by this attribute as it reads them.
-                self._rule.grad_scale = excess.float()
-            else:
-                torch._foreach_div_(gradients, excess)
-        group["lr"] = self.lr * self._lr_factor
-        self._rule.step()
+        excess = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp_(min=1.0)
+        self._rule.step(gradients, self.lr * self._lr_factor, excess)
         self._pending = 0
         for parameter in self.parameters:
             parameter.grad = None
@@ -94,13 +67,11 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """The moments and any gradient that waits. Settings are not saved: they come from the config."""
-        moments = {str(index): value for index, value in self._rule.state_dict()["state"].items()}
         gradients = self._gradients() if self._pending else None
-        return {"moments": moments, "pending": self._pending, "gradients": gradients}
+        return {"moments": self._rule.state_dict(), "pending": self._pending, "gradients": gradients}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        moments = {int(index): value for index, value in state["moments"].items()}
-        self._rule.load_state_dict(self._rule.state_dict() | {"state": moments})
+        self._rule.load_state_dict(state["moments"])
         self._pending = state["pending"]
         for index, parameter in enumerate(self.parameters):
             parameter.grad = state["gradients"][index].to(parameter, copy=True) if self._pending else None

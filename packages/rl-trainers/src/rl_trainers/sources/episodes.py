@@ -11,18 +11,24 @@ class EpisodeSum(nn.Module):
 
     carried: Tensor
 
-    def __init__(self, num_envs: int, gamma: float = 1.0) -> None:
+    def __init__(self, num_envs: int, gamma: float = 1.0, shape: tuple[int, ...] = ()) -> None:
         super().__init__()
         self.gamma = gamma
-        self.register_buffer("carried", torch.zeros(num_envs, dtype=torch.float64))
+        self.register_buffer("carried", torch.zeros(num_envs, *shape, dtype=torch.float64))
 
     def forward(self, rollout: TensorDict, quantity: Tensor) -> Tensor:
-        env_id = rollout.get("env_id")[:, 0]
-        total = self.carried[env_id].numpy(force=True)
-        terms, starts = quantity.numpy(force=True), rollout.get("is_init").numpy(force=True)
-        sums = np.empty(terms.shape)
+        return torch.from_numpy(self.on_host(rollout, quantity.numpy(force=True))).to(quantity.device)
+
+    def on_host(self, rollout: TensorDict, terms: np.ndarray) -> np.ndarray:
+        """`terms` is `[env, time, *shape]`."""
+        env_id = rollout.get("env_id").numpy(force=True)[:, 0]
+        starts = rollout.get("is_init").numpy(force=True)
+        starts = starts.reshape(starts.shape + (1,) * (terms.ndim - 2))
+        carried, sums = self.carried.numpy(force=True), np.empty(terms.shape)
+        total = carried[env_id]
         for time in range(terms.shape[1]):
             sums[:, time] = total = terms[:, time] + np.where(starts[:, time], 0.0, self.gamma * total)
-        result = torch.from_numpy(sums).to(quantity.device)
-        self.carried[env_id] = result[:, -1]
-        return result
+        carried[env_id] = total
+        if not self.carried.is_cpu:
+            self.carried.copy_(torch.from_numpy(carried))
+        return sums

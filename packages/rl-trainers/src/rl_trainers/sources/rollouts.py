@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
 from tensordict import TensorDict
-from torch import nn
 
 from rl_collectors import Collector, WorkerError
 
@@ -26,7 +25,7 @@ class Rollouts:
         config = agent.config
         self._agent = agent
         self.finished: list[tuple[float, int]] = []
-        self._sums = nn.ModuleList(EpisodeSum(config.num_envs) for _ in range(2)).to(config.device)
+        self._sums = EpisodeSum(config.num_envs, shape=(2,))
         workers = max(config.workers, 1)
         envs_per_batch = config.num_envs if config.sync else config.num_envs // workers
         try:
@@ -71,13 +70,13 @@ class Rollouts:
         yield rollout
 
     def _count_episodes(self, rollout: TensorDict) -> None:
-        reward, done = rollout.get(("next", "reward")), rollout.get(("next", "done"))
+        outcome = rollout.get("next")
+        reward, done = outcome.get("reward").numpy(force=True), outcome.get("done").numpy(force=True)
         if "mask" in rollout:
-            done = done & rollout.get("mask")
-        returns, lengths = self._sums[0](rollout, reward), self._sums[1](rollout, torch.ones_like(reward))
+            done = done & rollout.get("mask").numpy(force=True)
+        sums = self._sums.on_host(rollout, np.stack((reward, np.ones_like(reward)), -1))
         # Transposed, so that episodes are listed in the order they ended.
-        ended = done.T.nonzero(as_tuple=True)
-        self.finished = list(zip(returns.T[ended].tolist(), lengths.T[ended].long().tolist(), strict=True))
+        self.finished = [(total, int(length)) for total, length in sums.swapaxes(0, 1)[done.T].tolist()]
 
     def save(self, folder: Path) -> None:
         save_state(
