@@ -5,7 +5,8 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rl_envs import make, native, probes
+from rl_envs import check_env, make, native, probes, transforms
+from rl_envs.native.cartpole import CartPole
 from rl_specs import Bounded, from_gymnasium
 
 OPTIONS = {
@@ -15,7 +16,7 @@ OPTIONS = {
         "action_spec": Bounded(-1.0, 1.0, (2,)),
         "max_steps": 4,
     },
-    "native/Bandit": {"features": torch.eye(5), "labels": [0, 1, 2, 1, 0]},
+    "native/Bandit": {"features": torch.eye(5).tolist(), "labels": [0, 1, 2, 1, 0]},
     "probe/TeamCue": {"masked": True, "delay": 2, "absent": True},
     "probe/Cue": {"masked": True, "delay": 2, "action": "hybrid", "observation": "dict"},
 }
@@ -37,6 +38,7 @@ def test_envs_keep_to_their_specs_and_resume_exactly(id):
     assert (rollout == other.rollout(30)).all()
     env.state_spec.assert_is_in(rollout)
     env.specs.step.assert_is_in(rollout["next"])
+    check_env(env, steps=8)
 
 
 @pytest.mark.parametrize(("id", "steps"), [("CartPole-v1", 1200), ("Pendulum-v1", 450)])
@@ -64,6 +66,17 @@ def test_control_envs_follow_gymnasium_step_for_step(id, steps):
         assert [bool(ours["terminated"]), bool(ours["truncated"])] == flags
         endings += [tuple(flags)] * any(flags)
     assert set(endings) == ({(False, True), (True, False)} if id == "CartPole-v1" else {(False, True)})
+
+
+def test_the_torch_cartpole_equals_the_numpy_one_that_serves_the_cpu():
+    rollouts = [
+        make(task, 16, seed=0, max_steps=25, transforms=chain).rollout(60)
+        for chain in ([], [transforms.Repeat(2)])
+        for task in ("native/CartPole-v1", CartPole)
+    ]
+    for host, anywhere in (rollouts[:2], rollouts[2:]):
+        assert host["next", "truncated"].any()
+        torch.testing.assert_close(host.to_dict(), anywhere.to_dict())
 
 
 def test_a_cart_that_leaves_the_track_terminates():
@@ -212,6 +225,7 @@ def test_a_bandit_pays_for_the_label_or_from_the_table():
         ({"labels": [0, 1]}, "3 rows"),
         ({"labels": [0.5, 1, 1]}, "integers"),
         ({"labels": [-1, 1, 1]}, "integers"),
+        ({"rewards": [[0, 1], [1, 0], [1, np.nan]]}, "NaN"),
     ],
 )
 def test_a_bandit_explains_bad_data(options, message):

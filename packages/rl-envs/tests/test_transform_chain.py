@@ -1,5 +1,8 @@
 """Transforms on an env whose observation is (env, episode, step), and whose episodes differ in length."""
 
+import copy
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -79,7 +82,7 @@ REPLAYABLE = {
     "concatenate": lambda: T.Concatenate(["observation", "info"]),
     "stack": lambda: T.Stack(["observation", "observation"], dim=-1),
     "hash": T.Hash,
-    "defaults": lambda: T.Defaults({"task": 3, "observation": 0}),
+    "defaults": lambda: T.Defaults({"taken": 0, "task": 3, "observation": 0}),
     "finite": T.CheckFinite,
     "device": lambda: T.ToDevice("cpu"),
     "goal": lambda: T.GoalDistance(torch.ones(3), progress=True),
@@ -141,6 +144,17 @@ def test_a_call_on_stored_steps_gives_what_the_env_would_have(name):
     assert (raw.exclude("note") == before.exclude("note")).all()
 
 
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda chain: pickle.loads(pickle.dumps(chain))])
+def test_a_copy_for_a_worker_shares_nothing_with_the_original(copier):
+    chain = [T.Scale(2), T.Normalize(), T.NormalizeReward(), T.FrameStack(2)]
+    env = Counting(*chain)
+    copies = copier(chain)
+    expected = env.rollout(5)
+    chain[0].scale.zero_()
+    assert (Counting(*copies).rollout(5) == expected).all()
+    assert copies[1].statistics()["observation.count"] == chain[1].statistics()["observation.count"] == 13
+
+
 @pytest.mark.parametrize("name", ["frames", "repeat", "limit", "skill", "normalize", "rescale"])
 def test_a_transform_that_cannot_work_on_stored_steps_says_so(name):
     with pytest.raises((TypeError, ValueError), match=r"stored steps|to an env first"):
@@ -180,6 +194,12 @@ def test_repeats_add_rewards_and_stop_at_the_end():
     after = Counting(T.Repeat(3)).rollout(3)["next"]
     assert after["reward"].tolist() == [[6, 4, 6], [6, 15, 6]]
     assert steps(after["observation"]) == [[3, 4, 3], [3, 6, 3]]
+
+
+def test_a_repeat_keeps_the_flag_of_an_agent_that_left_midway():
+    leaves = T.Map(lambda reward: reward[:, None] == torch.tensor([2, 5]), "reward", "agent_terminated")
+    after = Counting(leaves, T.Repeat(3), lengths=(6,)).rollout(2)["next"]
+    assert after["agent_terminated"][0].tolist() == [[True, False], [False, True]]
 
 
 def test_a_chunk_is_played_in_order():

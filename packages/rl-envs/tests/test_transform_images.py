@@ -48,6 +48,12 @@ def test_frames_or_agents_before_the_image_are_kept_apart(transform):
     assert torch.equal(applied(transform, images)[1], applied(transform, images[1]))
 
 
+@pytest.mark.parametrize("first", [[T.Permute((2, 0, 1))], [T.Grey(keep_channel=False), T.FrameStack(4)]])
+def test_an_image_with_channels_first_is_refused(first):
+    with pytest.raises(ValueError, match="channels or frames first"):
+        make("probe/Cue", observation="pixels", transforms=[*first, T.Resize(8)])
+
+
 def test_specs_follow_a_chain_of_image_transforms():
     chain = [T.ToFloat(), T.Crop(11), T.Resize(7), T.Grey(), T.FrameStack(3, dim=-1), T.Permute((2, 0, 1))]
     env = make("probe/Cue", 8, observation="pixels", transforms=chain)
@@ -67,7 +73,7 @@ def test_an_encoder_is_frozen_and_stays_out_of_the_saved_state():
     assert model.training
     assert env.observation_spec == Unbounded((16,))
     assert not features.requires_grad
-    assert not env.state_dict()["transforms"]
+    assert env.state_dict()["transforms"] == [{}]
     expected = model.eval()((pixels.flatten(0, 1).permute(0, 3, 1, 2) / 255 - 0.5) * 4)
     torch.testing.assert_close(features, expected.reshape(4, 2, 16))
 
@@ -104,7 +110,7 @@ def test_the_atari_preset_matches_gymnasiums(colour):
     )
     assert rollout["next", "reward"][:length].tolist() == list(rewards)
     assert rollout["next", "terminated"][:length].tolist() == list(ends)
-    # Gymnasium's last frame of an episode is stale, so it is left out. Averages that tie may round either way.
+    # Gymnasium's last frame of an episode is stale, so it is left out. Ties may round either way.
     gap = np.abs(rollout["observation"][:length].int().numpy() - np.stack([first, *frames[:-1]]))
     assert gap.max() <= 1
     assert gap.mean() < 0.005

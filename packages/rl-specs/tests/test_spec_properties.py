@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDictBase
 
@@ -104,6 +104,7 @@ def test_whatever_project_returns_is_a_member(spec, numbers, single):
 
 
 @given(specs)
+@example(Choice([1, 5], dtype=torch.bfloat16))
 def test_decoding_and_encoding_are_inverse(spec):
     value = spec.rand()
     assert equal(spec.encode(spec.decode(value)), value)
@@ -164,8 +165,7 @@ def test_each_operation_on_a_spec_agrees_with_the_same_on_its_sample(spec):
         moved = operation(value)
         result.assert_is_in(moved, ())
         if isinstance(spec, Composite):
-            assert list(result.names) == list(moved.names)
-            assert list(result["inner"].names) == list(moved["inner"].names)
+            assert list(result.names) == list(result["inner"].names) == list(moved.names)
         if isinstance(spec, Bounded):
             assert torch.equal(result.low, operation(spec.low))
 

@@ -35,9 +35,7 @@ class TensorSpec(Spec):
         return self._shape_mismatch(value.shape, batch_shape) or self._content_mismatch(value)
 
     def decode(self, value: Tensor) -> Any:
-        # NumPy has no bfloat16.
-        value = value.float() if value.dtype == torch.bfloat16 else value
-        return value.numpy(force=True).copy()
+        return as_array(value)
 
     def _content_mismatch(self, value: Tensor) -> str | None:
         raise NotImplementedError
@@ -232,6 +230,11 @@ class Unbounded(Interval):
 def as_tensor(data: Any) -> Tensor:
     """`data` as a tensor. Going through NumPy keeps Python floats at full precision."""
     return data if isinstance(data, Tensor) else torch.from_numpy(np.array(data, order="C"))
+
+
+def as_array(value: Tensor) -> np.ndarray:
+    """A copy in NumPy, which has no bfloat16 and gets float32 instead."""
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True).copy()
 
 
 def _whole_bound(name: str, bound: Tensor, dtype: torch.dtype) -> Tensor:

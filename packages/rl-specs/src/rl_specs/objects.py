@@ -11,7 +11,7 @@ from tensordict import NonTensorData, NonTensorStack, is_tensor_collection
 from torch import Generator, Tensor
 
 from .discrete import Categorical
-from .numeric import as_tensor
+from .numeric import as_array, as_tensor
 from .spec import VARIABLE, Device, Shape, Spec, as_size
 
 
@@ -150,7 +150,7 @@ class Choice(Spec):
         return cast
 
     def decode(self, value: Any) -> Any:
-        return value.numpy(force=True).copy() if self._numeric else self._listed().decode(value)
+        return as_array(value) if self._numeric else self._listed().decode(value)
 
     def cardinality(self) -> int | float:
         return self._numbers.cardinality()

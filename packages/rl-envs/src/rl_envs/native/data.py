@@ -8,16 +8,18 @@ from torch import Tensor
 
 from rl_specs import Categorical, Composite, Spec, infer
 
-from ..columns import Columns, from_tensordict, leaves, map_leaves, take, to_device, to_tensordict
+from ..columns import Columns, from_tensordict, leaves, map_leaves, take, to_tensordict
 from ..specs import EnvSpecs
 from ..tensor_env import TensorEnv
 
 
 class _Rows:
-    """A tensor, array, dict or TensorDict with one example a row."""
+    """A tensor, array, list, dict or TensorDict with one example a row."""
 
     def __init__(self, data: Any, device: torch.device | str, name: str) -> None:
-        self.columns = map_leaves(Tensor.detach, to_device(from_tensordict(data), torch.device(device)))
+        self.columns = map_leaves(
+            lambda leaf: torch.as_tensor(leaf, device=device).detach(), from_tensordict(data)
+        )
         lengths = {leaf.shape[:1].numel() if leaf.ndim else 0 for _, leaf in leaves(self.columns)}
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError(
@@ -100,6 +102,10 @@ class Bandit(TensorEnv):
             )
         if rewards is None and (answers.is_floating_point() or answers.min() < 0):
             raise ValueError("Labels must be integers from 0.")
+        if not answers.isfinite().all():
+            raise ValueError(
+                "The rewards hold NaN or infinity; each action needs a known reward in each row."
+            )
         actions = Categorical(int(answers.max()) + 1 if rewards is None else answers.shape[1])
         specs = EnvSpecs(Composite(observation=self._features.spec), actions)
         super().__init__(specs, num_envs=num_envs, device=device)

@@ -146,9 +146,8 @@ class TeamCue(TensorEnv):
     def expert(self, state: TensorDictBase) -> TensorDictBase:
         """A policy that earns `optimal_return` in this env, by looking at its hidden state."""
         cues = self.full_state["cue"]
-        return state.set(
-            "action", {group: puzzle.answers.right(cues[group]) for group, puzzle in self._puzzles.items()}
-        )
+        right: Any = {group: puzzle.answers.right(cues[group]) for group, puzzle in self._puzzles.items()}
+        return state.set("action", right)
 
     def initial(self, count: int) -> Columns:
         shape = (count, self._agents)

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rl_specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, Spec
+from rl_specs import Binary, Bounded, Categorical, Composite, MultiCategorical, OneHot, Spec
 
 from ..columns import Columns, assign, from_tensordict, leaves, lookup
 from ..specs import EnvSpecs
@@ -68,7 +68,8 @@ class ContinuousAction(Replayable):
             raise ValueError(f"This {type(self).__name__} already serves an env with other actions.")
         self._parts = parts
         outer = {key: self.outer_spec(leaf) for key, leaf in parts.items()}
-        return replace(specs, action=outer[()] if () in outer else specs.action | outer)  # type: ignore[operator]
+        action = specs.action | outer if isinstance(specs.action, Composite) else outer[()]
+        return replace(specs, action=action)
 
     def invert(self, action: Any) -> Any:
         def inwards(value: Tensor, spec: Bounded) -> Tensor:

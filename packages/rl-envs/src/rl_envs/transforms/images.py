@@ -18,6 +18,9 @@ from .maps import Map, Monotone
 
 Size = int | Sequence[int]
 
+MOST_CHANNELS = 4
+"""A last dimension above this is taken for a width, if the first of the three is the smallest."""
+
 
 class ToFloat(Monotone):
     """Turns uint8 images into float32 between 0 and 1. Other entries under `key` are left as they are."""
@@ -127,8 +130,8 @@ class Frozen:
 class Encode(Map):
     """Replaces images by the flat features of a frozen pretrained model, as with R3M, VIP or VC-1.
 
-    The model gets `[image, channels, height, width]`, scaled to [0, 1] and standardised with `mean` and `std`,
-    by default ImageNet's. If it returns several things, `output` is the name or position of the features.
+    The model gets `[image, channels, height, width]`, scaled to [0, 1] and standardised with `mean` and
+    `std`, by default ImageNet's. If it returns several things, `output` is the features' name or position.
     """
 
     def __init__(
@@ -163,6 +166,11 @@ def _unit_range(image: Tensor) -> Tensor:
 def _with_channels(image: Tensor) -> Tensor:
     if image.ndim < 3:
         raise ValueError(f"An entry of shape {list(image.shape[1:])} is no image. Name the image with key=.")
+    if image.ndim > 3 and image.shape[-1] > MOST_CHANNELS and image.shape[-3] < min(image.shape[-2:]):
+        raise ValueError(
+            f"An image of shape {list(image.shape[1:])} seems to have its channels or frames first. "
+            "Put this transform before Permute or FrameStack, or move them last with Permute."
+        )
     return image[..., None] if image.ndim == 3 else image
 
 

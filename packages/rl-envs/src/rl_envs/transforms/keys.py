@@ -162,6 +162,8 @@ class Defaults(Replayable):
     """
 
     def __init__(self, entries: Mapping[Key, Any]) -> None:
+        if any(path(key)[0] == "reward" for key in entries):
+            raise ValueError("Every env returns 'reward', so it takes no default.")
         super().__init__()
         self.entries = {
             key: value if isinstance(value, Spec) else torch.as_tensor(value)
@@ -169,13 +171,13 @@ class Defaults(Replayable):
         }
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        for key, value in self._lacking(specs.step).items():
+        for key, value in self._lacking(specs.state, specs.outcome).items():
             specs = with_spec(specs, key, value if isinstance(value, Spec) else infer(value), state=True)
         return specs
 
     def reset(self, inner: Inner, rows: Tensor) -> Columns:
         state = inner.reset(rows)
-        for number, (key, value) in enumerate(self._lacking(state).items()):
+        for number, (key, value) in enumerate(self._lacking(state, inner.specs.outcome).items()):
             if isinstance(value, Spec):
                 value = from_tensordict(
                     value.rand((len(rows),), generator=inner.env.generator).to(rows.device)
@@ -193,15 +195,24 @@ class Defaults(Replayable):
         return data
 
     def observe(self, data: Columns) -> Columns:
+        return self._filled(data, self._lacking(data))
+
+    def _filled(self, data: Columns, entries: dict[Key, Any]) -> Columns:
         _, some = next(leaves(data))
-        for key, value in self._lacking(data).items():
+        for key, value in entries.items():
             if isinstance(value, Spec):
                 raise TypeError(f"{key!r} is drawn for each episode, so it cannot be added to stored steps.")
             data = assign(data, key, value.to(some.device).expand(len(some), *value.shape).clone())
         return data
 
-    def _lacking(self, tree: Any) -> dict[Key, Any]:
-        return {key: value for key, value in self.entries.items() if lookup(tree, key) is None}
+    def replay(self, steps: Columns) -> Columns:
+        # What only a step gives is found under `next` alone, and is not lacking at the top.
+        shown = self._filled(steps, self._lacking(steps, steps.get("next")))
+        return {**shown, "next": self.observe(steps["next"])} if "next" in steps else shown
+
+    def _lacking(self, *trees: Any) -> dict[Key, Any]:
+        entries = self.entries.items()
+        return {key: value for key, value in entries if all(lookup(tree, key) is None for tree in trees)}
 
 
 class CheckFinite(Replayable):

@@ -33,7 +33,14 @@ class Repeat(Live):
     def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
         data, everywhere = inner.step(self._inputs(inputs, 0), rows), torch.ones_like(rows, dtype=torch.bool)
         for time in range(1, self.steps):
+            left = data.get("agent_terminated")
             data = inner.step_again(data, self._inputs(inputs, time), rows, everywhere)
+            if left is not None:
+                # An agent's flag is raised for one step only, which need not be the last.
+                data = {
+                    **data,
+                    "agent_terminated": map_leaves(torch.logical_or, left, data["agent_terminated"]),
+                }
         return data
 
     def _inputs(self, inputs: Columns, time: int) -> Columns:
