@@ -44,6 +44,7 @@ class Index {
     u64 unfinished;  // While a change is under way: 1 + the first id that it may have half written.
     Random random;
     double alpha;
+    u64 wanted;  // The size of the last batch that was asked for under a rate limit.
   };
 
   Index(const Memory& memory, const Rules& rules)
@@ -136,7 +137,8 @@ class Index {
       std::vector<double> fractions(slots.size());
       for (double& fraction : fractions) fraction = counters.random.uniform();
       priorities->locate({fractions.data(), slots.size()}, slots);
-      for (i64 slot : slots) chains.prefetch(slot);
+      // The update that usually follows finds the priority itself in the cache.
+      for (i64 slot : slots) chains.prefetch(slot), priorities->highest.prefetch(slot);
       for (i64 i = 0; i < weights.size(); ++i) weights[i] = priorities->weight(slots[i], beta);
     } else {
       for (i64& slot : slots) {
@@ -162,23 +164,31 @@ class Index {
     commit();
   }
 
-  // Updates to rows that are gone are dropped and counted. Of several for one row, the last holds.
-  void update(Span<const i64> ids, Span<const double> values) {
+  void check_update(Span<const i64> ids, Span<const double> values) const {
     require(priorities && ids.size() == values.size(), "Each id needs one priority.");
     require_priorities(values);
     for (i64 id : ids) {
       if (id < 0 || id >= next_id()) {
         throw std::out_of_range("This buffer never gave out index " + std::to_string(id) + ". Nothing was changed.");
       }
-      chains.prefetch(id % rules.capacity);
-      priorities->prefetch(id % rules.capacity);
     }
+  }
+
+  // Updates to rows that are gone are dropped and counted. Of several for one row, the last holds.
+  void update(Span<const i64> ids, Span<const double> values) {
+    check_update(ids, values);
     begin();
+    std::vector<i64> slots;
+    std::vector<double> kept;
+    slots.reserve(ids.size()), kept.reserve(ids.size());
     for (i64 i = 0; i < ids.size(); ++i) {
-      const i64 slot = chains.find(ids[i]);
-      if (slot == kNone) ++counters.dropped;
-      else set_priority(slot, values[i]);
+      if (const i64 slot = chains.find(ids[i]); slot != kNone) {
+        priorities->prefetch(slot), drawable.prefetch(slot);
+        slots.push_back(slot), kept.push_back(values[i]);
+      }
     }
+    counters.dropped += u64(ids.size()) - slots.size();
+    priorities->set_many(slots, kept, drawable, counters.alpha);
     commit();
   }
 

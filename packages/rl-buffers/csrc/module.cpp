@@ -248,6 +248,8 @@ PYBIND11_MODULE(_core, module) {
       .def("refill", &Self::refill)
       .def("draw", draw)
       .def("update", [](Self& self, Slots ids, const Array<double>& values) { self.update(in(ids), in(values)); })
+      .def("check_update",
+           [](Self& self, Slots ids, const Array<double>& values) { self.check_update(in(ids), in(values)); })
       .def("advance_version", &Self::advance_version)
       .def("seed", [](Self& self, u64 seed) { self.counters.random.state = scramble(seed); })
       .def("windows", windows)
@@ -288,7 +290,7 @@ PYBIND11_MODULE(_core, module) {
   const std::pair<const char*, u64 Counters::*> counters[] = {
       {"size", &Counters::size},       {"written", &Counters::written}, {"sampled", &Counters::sampled},
       {"batches", &Counters::batches}, {"dropped", &Counters::dropped}, {"version", &Counters::version},
-      {"token", &Counters::token},     {"next_id", &Counters::next_id}};
+      {"token", &Counters::token},     {"next_id", &Counters::next_id}, {"wanted", &Counters::wanted}};
   for (const auto& [name, field] : counters) {
     index.def_property(
         name, [field = field](Self& self) { return self.counters.*field; },

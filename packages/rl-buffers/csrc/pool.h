@@ -21,6 +21,7 @@ class Pool {
   // Returns false, with nothing changed, if the pool has to grow first.
   bool allocate(Span<const i64> lengths, Span<i64> out) {
     i64 room = blocks_.size() - 1 - touched_;
+    if (room < 0) out_of_bounds();
     for (i64 block = free_; block != 0 && room < out.size(); block = blocks_[block].next) ++room;
     if (room < out.size()) return false;
     i64 position = 0;

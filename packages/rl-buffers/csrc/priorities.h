@@ -40,6 +40,18 @@ class Priorities {
     lightest_.set(slot, value);
   }
 
+  // Of several values for one slot, the last holds.
+  template <class Set>
+  void set_many(const std::vector<i64>& slots, const std::vector<double>& values, const Set& drawable, double alpha) {
+    for (size_t i = 0; i < slots.size(); ++i) {
+      highest[slots[i]] = values[i];
+      masses_[slots[i]] = mass(slots[i], drawable[slots[i]], alpha);
+    }
+    highest.rebuild(slots);
+    total_.rebuild(slots);
+    lightest_.rebuild(slots);
+  }
+
   template <class Set>
   void weigh_all(i64 count, const Set& drawable, double alpha) {
     for (i64 slot = 0; slot < count; ++slot) masses_[slot] = mass(slot, drawable[slot], alpha);

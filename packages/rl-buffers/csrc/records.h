@@ -67,9 +67,9 @@ class Records {
 
   // Flags and scalars are most of the fields, and a copy of constant size is one instruction.
   static void copy(char* target, const char* source, i64 bytes) {
-    if (bytes == 1) std::memcpy(target, source, 1);
-    else if (bytes == 4) std::memcpy(target, source, 4);
-    else if (bytes == 8) std::memcpy(target, source, 8);
+    if (bytes == 1) std::memmove(target, source, 1);
+    else if (bytes == 4) std::memmove(target, source, 4);
+    else if (bytes == 8) std::memmove(target, source, 8);
     else if (bytes > 0) std::memmove(target, source, size_t(bytes));
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "span.h"
@@ -23,7 +24,10 @@ struct Max {
 };
 // Zero stands for "no value".
 struct MinPositive {
-  static double of(double a, double b) { return std::min(a > 0 ? a : b, b > 0 ? b : a); }
+  // Such doubles are ordered as their bits are, and subtracting one takes zero round to the top.
+  static double of(double a, double b) {
+    return std::bit_cast<double>(std::min(std::bit_cast<u64>(a) - 1, std::bit_cast<u64>(b) - 1) + 1);
+  }
 };
 
 template <class Combine>
@@ -40,7 +44,7 @@ class Tree {
   }
 
   double root() const { return levels_.back()[0]; }
-  double operator[](i64 leaf) const { return levels_[0][leaf]; }
+  double& operator[](i64 leaf) const { return levels_[0][leaf]; }
 
   void set(i64 leaf, double value) {
     levels_[0][leaf] = value;
@@ -49,6 +53,27 @@ class Tree {
       const double combined = combine(level, leaf);
       if (levels_[level][leaf] == combined) return;
       levels_[level][leaf] = combined;
+    }
+  }
+
+  // Recomputes the parents of these leaves. The whole batch goes up one level at a time, so that no step
+  // waits for the one before it, and the small levels at the top are done only once.
+  void rebuild(std::vector<i64> nodes) {
+    for (size_t level = 1; level < levels_.size() && !nodes.empty(); ++level) {
+      const Span<double> parents = levels_[level];
+      const i64 count = levels_[level - 1].size() / kFanout;
+      size_t changed = 0;
+      if (count <= i64(nodes.size())) {
+        for (i64 node = 0; node < count; ++node) parents[node] = combine(level, node), nodes[changed++] = node;
+      } else {
+        for (const i64 child : nodes) {
+          const i64 node = nodes[changed] = child / kFanout;
+          const double combined = combine(level, node);
+          changed += parents[node] != combined;
+          parents[node] = combined;
+        }
+      }
+      nodes.resize(changed);
     }
   }
 

@@ -3,30 +3,43 @@
 from .buffer import ReplayBuffer
 from .derived import FrameStack, ReturnToGo
 from .eviction import TopK
+from .export import export_hdf5, flat_episodes
+from .forest import Forest
+from .hashing import RandomProjection
 from .hindsight import Hindsight
 from .limiter import RateLimit
+from .mix import Mix
+from .remote import RemoteBuffer
 from .samplers import ConsumeOnce, EmptyError, Linear, Prioritized, Recent, Uniform, WithoutReplacement
 from .storage import Storage
+from .tensor_map import TensorMap
 from .units import Episodes, Groups, NStep, Slices, Steps
 
 __all__ = [
     "ConsumeOnce",
     "EmptyError",
     "Episodes",
+    "Forest",
     "FrameStack",
     "Groups",
     "Hindsight",
     "Linear",
+    "Mix",
     "NStep",
     "Prioritized",
+    "RandomProjection",
     "RateLimit",
     "Recent",
+    "RemoteBuffer",
     "ReplayBuffer",
     "ReturnToGo",
     "Slices",
     "Steps",
     "Storage",
+    "TensorMap",
     "TopK",
     "Uniform",
     "WithoutReplacement",
+    "export_hdf5",
+    "flat_episodes",
 ]

@@ -5,16 +5,21 @@
 A file is written under another name and then renamed, so a path holds a whole save or the one before it.
 """
 
+import glob
 import json
 import os
 import struct
 import uuid
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import psutil
 
+from .encoding import decode, encode
 from .fields import as_array
 
 PathLike = str | os.PathLike[str]
@@ -30,21 +35,40 @@ def resolve(path: PathLike) -> Path:
     return Path(path, "buffer.rlb") if os.path.isdir(path) else Path(path)
 
 
-def write(path: PathLike, kind: str, description: dict[str, Any], arrays: dict[str, Any]) -> None:
-    path = resolve(path)
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Gives a path to write to, which takes the place of `path` if all goes well."""
+    path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        writer = draft.name[len(path.name) + 2 :].partition("-")[0]
+        if writer.isdecimal() and not psutil.pid_exists(int(writer)):  # It was killed while it wrote.
+            draft.unlink(missing_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
     try:
-        with open(draft, "wb") as file:
-            file.write(_HEAD.pack(_MAGIC, VERSION))
-            places = {name: _write_array(file, array) for name, array in arrays.items()}
-            text = json.dumps({"kind": kind, "description": description, "arrays": places}).encode()
-            file.write(text + _TAIL.pack(len(text), zlib.crc32(text), _MAGIC))
-            file.flush()
+        yield draft
+        with open(draft, "r+b") as file:
             os.fsync(file.fileno())
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write(path: PathLike, kind: str, description: dict[str, Any], arrays: dict[str, Any]) -> None:
+    with replacing(resolve(path)) as draft, open(draft, "wb") as file:
+        file.write(_HEAD.pack(_MAGIC, VERSION))
+        places = {name: _write_array(file, array) for name, array in arrays.items()}
+        text = json.dumps({"kind": kind, "description": description, "arrays": places}).encode()
+        file.write(text + _TAIL.pack(len(text), zlib.crc32(text), _MAGIC))
+
+
+def write_value(path: PathLike, kind: str, value: Any) -> None:
+    """Saves anything that `encode` takes."""
+    write(path, kind, {}, {"value": np.frombuffer(encode(value), np.uint8)})
+
+
+def read_value(path: PathLike, kind: str) -> Any:
+    return decode(read(path, kind)[1]["value"].tobytes())
 
 
 def _write_array(file: BinaryIO, array: Any) -> tuple[int, int, int]:

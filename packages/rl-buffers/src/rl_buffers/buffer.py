@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor
-from torch.utils.data import IterableDataset, get_worker_info
+from torch import Tensor, accelerator
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from . import archive, prefetch, saving
 from .archive import PathLike
@@ -24,7 +24,7 @@ from .hindsight import Hindsight
 from .layout import Shape, guess_batch_shape
 from .leaves import Leaves, flatten, nest, to_tensordict
 from .limiter import RateLimit
-from .locks import SharedLock
+from .locks import OwnerLock, SharedLock
 from .options import Options, Transform
 from .priorities import as_ids, as_priorities, per_anchor, with_epsilon
 from .samplers import EmptyError, Prioritized, Sampler, Uniform
@@ -95,14 +95,16 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         self._contents, self._options, self._index = contents, contents.options, contents.index
         self._source = source
         self._lock: Any = threading.Lock()
-        if contents.options.storage.shared and contents.memory.folder:
-            self._lock = SharedLock(contents.memory.folder / "lock", contents.catch_up)
+        if folder := contents.memory.folder:
+            shared = self._options.storage.shared
+            self._lock = SharedLock(folder / "lock", contents.catch_up) if shared else OwnerLock()
+        self._pins = self._options.pin_memory and contents.device.type == "cpu" and accelerator.is_available()
         self._prefetcher = None
         if self._options.prefetch:
             self._prefetcher = prefetch.Prefetcher(self._options.prefetch)
             if queued is not None:
                 self._prefetcher.restore(queued, contents.device)
-        self._passes = 0
+        self._passes, self._queued_version = 0, self._index.version
         return self
 
     def _settled(self) -> Any:
@@ -131,11 +133,8 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         """How many different steps, slices, episodes or groups can be drawn now."""
         queued = self._prefetcher.ready() if self._prefetcher and self.sampler.rules().get("takes") else []
         with self._settled():
-            return self._index.available + self._count(queued)
-
-    @staticmethod
-    def _count(batches: list[Any]) -> int:
-        return sum(len(batch) for batch in batches if batch is not None)
+            self._index.recover()
+            return self._index.available + sum(len(batch) for batch in queued if batch is not None)
 
     @property
     def dropped_updates(self) -> int:
@@ -192,7 +191,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             streams, steps = shape[0] if len(shape) > time_dims else 1, shape[-1] if time_dims else 1
             if streams * steps == 0:
                 return torch.empty(shape, dtype=torch.int64)
-            if limit and limit.unused_steps(self._index) > limit.slack and self._index.available:
+            if limit and limit.holds_writers(self._index, self.sampler):
                 return None
             return torch.from_numpy(contents.write(leaves, shape, streams, steps, priority).reshape(shape))
 
@@ -200,7 +199,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         """Draws a batch, which is the caller's own. Raises EmptyError if there is too little to draw."""
         count = self._batch_size(batch_size)
         if (limit := self._options.rate_limit) is not None:
-            return limit.wait(partial(self._next_paid, count, True), "writes")
+            return limit.wait(partial(self._next_paid, limit, count), "writes")
         if (batch := self._next(count, True)) is None:
             raise EmptyError(self._explain_shortage(count))
         return batch
@@ -220,20 +219,17 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         stale = "" if self._options.max_staleness is None else " within max_staleness"
         return f"{held} as {self._options.unit} by {self.sampler}{stale}: too few for a batch of {count}."
 
-    def _next_paid(self, count: int, new_epoch: bool) -> Any:
-        """`_next` under a rate limit. The draws are booked first, so that two samplers cannot spend one step."""
-        limit, index = self._options.rate_limit, self._index
+    def _next_paid(self, limit: RateLimit, count: int) -> Any:
         with self._lock:
-            if limit and limit.unused_steps(index) < 0:
+            if not limit.book(self._index, count):
                 return None
-            index.sampled += count
         batch = None
         try:
-            batch = self._next(count, new_epoch)
+            batch = self._next(count, True)
         finally:
             if batch is None:
                 with self._lock:
-                    index.sampled -= count
+                    self._index.sampled -= count
         return batch
 
     def _next(self, count: int, new_epoch: bool) -> Any:
@@ -241,11 +237,17 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             return self._make(self.sampler, count, new_epoch)
         if count != self._options.batch_size:
             raise ValueError(f"This buffer prefetches batches of {self._options.batch_size}, not {count}.")
+        self._drop_stale(self._prefetcher)
         if (batch := self._prefetcher.take()) is None:
             batch = self._make(self.sampler, count, new_epoch)
         if batch is not None:
             self._prefetcher.order(partial(self._make, copy.copy(self.sampler), count, False))
         return batch
+
+    def _drop_stale(self, prefetcher: prefetch.Prefetcher) -> None:
+        if self._options.max_staleness is not None and self._queued_version != self._index.version:
+            self._queued_version = self._index.version
+            prefetcher.clear()
 
     def _make(self, sampler: Sampler, count: int, new_epoch: bool) -> Any:
         contents, options = self._contents, self._options
@@ -257,11 +259,13 @@ class ReplayBuffer(IterableDataset[TensorDict]):
                 return None
             leaves, shape = contents.reader.read(*drawn)
         batch = _apply(options.on_sample, to_tensordict(leaves, shape, contents.device))
-        return batch.pin_memory() if options.pin_memory and contents.device.type == "cpu" else batch
+        return batch.pin_memory() if self._pins else batch
 
     def __iter__(self) -> Iterator[TensorDict]:
         """Batches until none is left: for one epoch without replacement, and endlessly with it."""
         count, new_epoch = self._batch_size(None), self._begins_pass()
+        if not len(self) and not self._options.rate_limit:
+            raise EmptyError(self._explain_shortage(count))
         while True:
             if self._options.rate_limit:
                 yield self.sample()
@@ -270,6 +274,10 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             else:
                 return
             new_epoch = False
+
+    def loader(self, **options: Any) -> DataLoader[TensorDict]:
+        """A DataLoader with these options. The default `collate_fn` would fail on a TensorDict."""
+        return DataLoader(self, batch_size=None, **{"collate_fn": partial(_apply, ()), **options})
 
     def _begins_pass(self) -> bool:
         """Of the workers of a DataLoader, only the first to arrive may start a new epoch."""
@@ -344,7 +352,10 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             archive.write(path, saving.KIND, description, self._contents.used() | queued)
 
     def _queued(self) -> dict[str, np.ndarray]:
-        return {"queued": prefetch.to_bytes(self._prefetcher.ready())} if self._prefetcher else {}
+        if self._prefetcher is None:
+            return {}
+        self._drop_stale(self._prefetcher)
+        return {"queued": prefetch.to_bytes(self._prefetcher.ready())}
 
     @classmethod
     def load(

@@ -10,7 +10,7 @@ import torch
 from . import _core
 from .derived import Returns
 from .eviction import Ranking
-from .fields import REWARD, Field, Key, as_array, as_key, as_numbers, as_tensor, numpy_dtype, show
+from .fields import REWARD, Key, as_array, as_key, as_numbers, as_tensor, numpy_dtype, show
 from .layout import Layout, Shape
 from .leaves import Leaves
 from .memory import Memory
@@ -45,7 +45,7 @@ class Contents:
             and self.memory.folder
             and (file := self.memory.folder / "layout.json").exists()
         ):
-            self.set_layout(Layout([Field.from_json(field) for field in json.loads(file.read_text())]))
+            self.set_layout(Layout.from_json(json.loads(file.read_text())))
 
     def publish_layout(self) -> None:
         if self.layout and self.memory.folder:
@@ -54,7 +54,7 @@ class Contents:
             draft.replace(draft.with_suffix(".json"))
 
     def layout_json(self) -> list[Any] | None:
-        return None if self.layout is None else [field.to_json() for field in self.layout.fields.values()]
+        return None if self.layout is None else self.layout.to_json()
 
     def set_layout(self, layout: Layout) -> None:
         options = self.options
@@ -118,6 +118,11 @@ class Contents:
         index, store, rows = self.index, self.store, streams * steps
         index.recover()
         keys = as_array(values[self._stream_key]) if self._stream_key in values else None
+        if keys is not None and streams > 1 and steps > 1:
+            # Rows of one stream follow one another, and so do groups, which are then evicted one by one.
+            firsts = keys.reshape(streams, steps)[:, 0].tolist()
+            if self.groups or len(set(firsts)) < streams:
+                streams, steps = 1, rows
         versions = None if self.options.max_staleness is None else as_array(values[POLICY_VERSION])
         starts, ends = self._borders(values, rows)
         staged: list[Any] = []
@@ -178,6 +183,11 @@ class Contents:
         dtype = self.layout.fields[key].dtype
         return as_numbers(values[key] if numpy_dtype(dtype) is not None else as_tensor(values[key], dtype))
 
+    def keys(self, kind: str | None = None) -> set[Key]:
+        """The stored keys, or those of one kind of field."""
+        fields = self.layout.fields if self.layout else {}
+        return {key for key, field in fields.items() if kind in (None, field.kind)}
+
     def living(self) -> np.ndarray:
         """The slots that hold a row, oldest first."""
         ids = self.index.ids(np.arange(self.index.filled))
@@ -208,7 +218,7 @@ class Contents:
             self.index.reset_sampler()
         self.index.rebuild()
         if layout is not None:
-            self.set_layout(Layout([Field.from_json(field) for field in layout]))
+            self.set_layout(Layout.from_json(layout))
             self.publish_layout()
             if self.returns:
                 self.returns.finish(self.index, self.store, self.tails())

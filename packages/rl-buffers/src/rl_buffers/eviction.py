@@ -90,7 +90,7 @@ class Ranking:
             self.lowest = sorted(entry for entry, _ in self.rows.values())
 
     def _remove(self, slot: int) -> int:
-        """The lowest row of all is also the lowest of its owner, so a victim is on top of its owner's heap."""
+        """The lowest row of all is also the lowest of its owner, so a victim tops its owner's heap."""
         _, owner = self.rows.pop(slot)
         heapq.heappop(self.by_owner[owner])
         if not self.by_owner[owner]:

@@ -32,6 +32,13 @@ class Layout:
             raise ValueError("The data has no entries. Nothing was written.")
         return cls([_infer_field(key, value, shape, key in ragged) for key, value in leaves.items()])
 
+    def to_json(self) -> list[Any]:
+        return [field.to_json() for field in self.fields.values()]
+
+    @classmethod
+    def from_json(cls, saved: list[Any]) -> "Layout":
+        return cls([Field.from_json(field) for field in saved])
+
     def require(self, key: Key, purpose: str) -> Field:
         if key not in self.fields or self.fields[key].kind != "tensor":
             raise ValueError(f"{purpose} needs a tensor at {show(key)}, but the data has {self.describe()}.")
@@ -86,6 +93,14 @@ class Layout:
         extra = [f"has the unknown key {show(key)}" for key in leaves if key not in self.fields]
         problems = " and ".join(missing + extra)
         return ValueError(f"The data {problems}; this buffer holds {self.describe()}. Nothing was written.")
+
+
+def tensor_layout(leaves: Leaves, shape: Shape) -> Layout:
+    layout = Layout.infer(leaves, shape, ())
+    for key, field in layout.fields.items():
+        if field.kind != "tensor":
+            raise TypeError(f"{show(key)} is not a tensor of one shape. Nothing was written.")
+    return layout
 
 
 def guess_batch_shape(leaves: Leaves, default_dims: int) -> Shape:

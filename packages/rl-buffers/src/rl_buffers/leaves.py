@@ -25,7 +25,13 @@ def flatten(data: Any) -> tuple[Leaves, tuple[int, ...] | None]:
     if type(data) is TensorDict:
         return _collect(data, (), {}), tuple(data.batch_size)
     if isinstance(data, list | tuple):
-        return _stack_steps(data)
+        leaves, shape = _stack_steps(data)
+        if len(shape) > 1:
+            raise ValueError(
+                "A list of batches could run along time or along env. Stack it to [env, time] first. "
+                "Nothing was written."
+            )
+        return leaves, shape
     if is_tensorclass(data) or isinstance(data, TensorDictBase):
         return _collect(data, (), {}), tuple(data.batch_size)
     if isinstance(data, Mapping):

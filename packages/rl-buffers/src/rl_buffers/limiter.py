@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .checks import require_between, require_count
+from .samplers import Sampler
 
 
 @dataclass
@@ -35,6 +36,17 @@ class RateLimit:
 
     def unused_steps(self, index: Any) -> float:
         return index.written - self.warmup - index.sampled / self.samples_per_insert
+
+    def holds_writers(self, index: Any, sampler: Sampler) -> bool:
+        """Never while samplers are short of rows, or each side would wait for the other."""
+        return self.unused_steps(index) > self.slack and sampler.can_draw(index, max(index.wanted, 1))
+
+    def book(self, index: Any, count: int) -> bool:
+        """Pays for draws before they are made, so that two samplers cannot spend one step."""
+        index.wanted = count
+        if paid := self.unused_steps(index) >= 0:
+            index.sampled += count
+        return paid
 
     def wait(self, attempt: Callable[[], Any], waiting_for: str) -> Any:
         """Calls `attempt` until it gives something. Polling works alike for threads and processes."""

@@ -1,4 +1,4 @@
-"""The lock of a buffer that processes share."""
+"""The locks of buffers whose state is in files."""
 
 import os
 import threading
@@ -6,6 +6,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
+
+
+class OwnerLock:
+    """Keeps out forked children, whose maps of the files would be the parent's own and not a copy."""
+
+    def __init__(self) -> None:
+        self._threads, self._process = threading.Lock(), os.getpid()
+
+    def __enter__(self) -> None:
+        if self._process != os.getpid():
+            raise RuntimeError("This buffer's files belong to another process. Use Storage(shared=True).")
+        self._threads.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.release()
 
 
 class SharedLock:

@@ -48,6 +48,10 @@ class Memory:
         """As `array`, for contents that sampling never changes."""
         return self.saved[name] if self.in_place else self.array(name, nbytes)
 
+    def exists(self, name: str) -> bool:
+        """Whether another process has already made this array."""
+        return self.folder is not None and (self.folder / name).exists()
+
     def discard(self, names: list[str]) -> None:
         for name in names:
             self.arrays.pop(name, None)

@@ -54,6 +54,8 @@ class Options:
 
     def __post_init__(self) -> None:
         self.capacity = require_count("capacity", self.capacity)
+        self.sampler, self.unit = self.sampler or Uniform(), self.unit or Steps()
+        self.storage = self.storage or Storage()
         for name, kinds in _KINDS.items():
             value = getattr(self, name)
             if value is not None and not isinstance(value, kinds):
@@ -68,6 +70,11 @@ class Options:
     def _check_combination(self) -> None:
         if self.prefetch and self.batch_size is None:
             raise ValueError("prefetch needs to know the size of the batches. Give batch_size too.")
+        if self.prefetch and self.max_staleness is not None and self.sampler.rules().get("takes"):
+            raise ValueError(
+                "With max_staleness, a new policy version discards the prefetched batches, "
+                f"and {self.sampler} would lose their rows. Set prefetch=0."
+            )
         if self.hindsight and self.returns:
             raise ValueError("returns sums the stored rewards, which do not hold for the goals of hindsight.")
         if isinstance(self.unit, Groups) and (self.hindsight or self.frame_stack or self.returns):

@@ -1,6 +1,8 @@
 """Batches made ahead of time, on one background thread."""
 
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,6 +23,10 @@ class Prefetcher:
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
+        self._reset()
+        _LIVING.add(self)
+
+    def _reset(self) -> None:
         self._jobs: deque[Future[Any]] = deque()
         self._guard = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "rl-buffers-prefetch")
@@ -43,6 +49,11 @@ class Prefetcher:
             if self._jobs and not self._jobs[-1].done():
                 wait([self._jobs[-1]])
 
+    def clear(self) -> None:
+        self.settle()
+        with self._guard:
+            self._jobs.clear()
+
     def ready(self) -> list[Any]:
         """The outcome of each job."""
         with self._guard:
@@ -53,6 +64,17 @@ class Prefetcher:
             job: Future[Any] = Future()
             job.set_result(item and _to_batch(*item, device))
             self._jobs.append(job)
+
+
+def _after_fork() -> None:
+    """A child has no copy of the threads, and the batches made so far are its parent's."""
+    for prefetcher in _LIVING:
+        prefetcher._reset()
+
+
+_LIVING: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def to_bytes(batches: list[Any]) -> np.ndarray:

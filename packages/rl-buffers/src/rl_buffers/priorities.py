@@ -45,7 +45,7 @@ def per_anchor(index: Any, priority: Any, sampler: Prioritized, unit: Unit) -> t
     if ids.ndim != 2 or not unit.has_width(ids.shape[1]):
         return ids, with_epsilon(as_priorities(priority, ids.shape), sampler)
     values = as_numbers(priority)
-    if values.shape in ((), (len(ids),)):
+    if values.shape in ((), (len(ids),), (len(ids), 1)):
         return per_anchor(ids[:, unit.burn_in], values, sampler, unit)
     values = as_priorities(values, ids.shape)[:, unit.burn_in :].astype(np.float64)
     ids = ids[:, unit.burn_in :]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .derived import Returns
-from .fields import REWARD, TERMINATED, as_numbers
+from .fields import REWARD, TERMINATED, as_numbers, is_under, show
 from .hindsight import Goals
 from .layout import Layout
 from .leaves import Leaves
 from .options import Options
+from .samplers import Prioritized
 from .storage import Store
 from .units import NStep
 
@@ -30,11 +31,19 @@ class Reader:
         self.own_keys = tuple(key for key in self.keys if key[0] != "next")
         self.stops_at_goals = options.hindsight is not None and options.hindsight.terminated is not None
         if isinstance(unit, NStep):
-            self.powers = (unit.gamma ** np.arange(unit.n + 1)).astype(np.float32)
+            dtype = np.float64 if layout.fields[REWARD].dtype is torch.float64 else np.float32
+            self.powers = (unit.gamma ** np.arange(unit.n + 1)).astype(dtype)
 
     @staticmethod
     def check(options: Options, layout: Layout) -> None:
         """Raises if batches could not be made from such data."""
+        added = {INDEX: True, WEIGHT: isinstance(options.sampler, Prioritized)}
+        for key, is_added in (added | {DISCOUNT: isinstance(options.unit, NStep)}).items():
+            if is_added and any(is_under(stored, key) for stored in layout.fields):
+                raise ValueError(
+                    f"The buffer adds its own {show(key)} to batches, which would hide that of the data. "
+                    "Rename or exclude it. Nothing was written."
+                )
         if isinstance(options.unit, NStep):
             layout.require(REWARD, "NStep")
             layout.require(TERMINATED, "NStep")

@@ -41,9 +41,12 @@ class Sampler:
     def begin_epoch(self, index: Any, count: int) -> None:
         """Starts a new pass over the rows, if the last one is over."""
 
+    def can_draw(self, index: Any, count: int) -> bool:
+        return index.available > 0
+
     def draw(self, index: Any, count: int) -> Draw | None:
         """The slots of the anchors and their importance weights, or None if there are too few."""
-        return index.draw(count, 0.0, False) if index.available else None
+        return index.draw(count, 0.0, False) if self.can_draw(index, count) else None
 
 
 @dataclass
@@ -60,15 +63,15 @@ class WithoutReplacement(Sampler):
     def rules(self) -> dict[str, Any]:
         return {"takes": True}
 
-    def _is_over(self, index: Any, count: int) -> bool:
-        return index.available < (count if self.drop_last else 1)
+    def can_draw(self, index: Any, count: int) -> bool:
+        return index.available >= (count if self.drop_last else 1)
 
     def begin_epoch(self, index: Any, count: int) -> None:
-        if self._is_over(index, count):
+        if not self.can_draw(index, count):
             index.refill()
 
     def draw(self, index: Any, count: int) -> Draw | None:
-        return None if self._is_over(index, count) else index.draw(min(count, index.available), 0.0, False)
+        return index.draw(min(count, index.available), 0.0, False) if self.can_draw(index, count) else None
 
 
 @dataclass
@@ -78,8 +81,8 @@ class ConsumeOnce(Sampler):
     def rules(self) -> dict[str, Any]:
         return {"takes": True}
 
-    def draw(self, index: Any, count: int) -> Draw | None:
-        return index.draw(count, 0.0, False) if index.available >= count else None
+    def can_draw(self, index: Any, count: int) -> bool:
+        return index.available >= count
 
 
 @dataclass
@@ -120,6 +123,9 @@ class Prioritized(Sampler):
     def rules(self) -> dict[str, Any]:
         return {"weighted": True}
 
+    def can_draw(self, index: Any, count: int) -> bool:
+        return index.total > 0
+
     def exponent(self, batch: int) -> float:
         """A new alpha costs a pass over all priorities, so a schedule moves it in steps of 0.01."""
         if not isinstance(self.alpha, Linear):
@@ -132,4 +138,4 @@ class Prioritized(Sampler):
         if (alpha := self.exponent(batch)) != index.alpha:
             index.alpha = alpha
         beta = self.beta.at(batch) if isinstance(self.beta, Linear) else self.beta
-        return index.draw(count, beta, True) if index.total > 0 else None
+        return index.draw(count, beta, True) if self.can_draw(index, count) else None

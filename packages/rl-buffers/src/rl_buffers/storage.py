@@ -84,7 +84,7 @@ class Store:
 
         # An eighth more frames than rows leaves room for the extra ones that each episode has.
         frame_rows = capacity + capacity // 8 + 8
-        if device.type == "cpu":
+        if device.type == "cpu" and not memory.exists("records"):
             sizes = [frame_of(f, frames[f.key]).nbytes for f in pooled if f.key not in as_bytes]
             memory.require_room(
                 capacity * (record.width + sum(sizes)), f"A capacity of {capacity:,} such steps"
@@ -120,8 +120,8 @@ class Store:
 
     def write(self, slots: np.ndarray, values: Leaves, staged: Sequence[Any]) -> None:
         self.table.write(slots, values)
-        for column, (items, fresh) in zip(self.columns, staged, strict=True):
-            column.assign(slots, items, fresh)
+        for number, (items, fresh) in enumerate(staged):
+            self.columns[number].assign(slots, items, fresh)
 
     def read(self, slots: np.ndarray, keys: tuple[Key, ...]) -> Leaves:
         leaves = self.table.read(slots, keys)
