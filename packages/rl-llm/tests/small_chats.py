@@ -29,6 +29,17 @@ TEMPLATES = {
         "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
         "{% elif m.role == 'assistant' %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
     ),
+    # Shows only lists of parts, so bare text would vanish.
+    "vision": (
+        "{% for m in messages %}<|start|>{{ m.role }}: {% for p in m.content %}{{ p.text }}{% endfor %}"
+        "<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant: {% endif %}"
+    ),
+    # Leaves a turn open after a call, and has no place for a result on its own.
+    "open-call": (
+        "{% for m in messages if m.role != 'tool' %}<|start|>{{ m.role }}\n{{ m.content }}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls else '<|end|>' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    ),
     # Removes the thoughts of all turns but the last.
     "thinking": (
         "{% for m in messages %}<|start|>{{ m.role }}\n"

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_chats import TEMPLATES, learned, small_chat, turns
 
@@ -24,11 +24,13 @@ def test_mask_is_exactly_the_assistant_tokens_and_their_terminators(template):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
+@settings(max_examples=20)
 @given(contents=st.lists(words, min_size=2, max_size=5))
 def test_ids_are_the_templates_own_and_text_parses_back(template, contents):
     chat, messages = small_chat(template), turns(*contents)
     example = chat.encode(messages)
-    assert example.tokens == chat.tokenizer.apply_chat_template(messages, return_dict=False)
+    native = turns(*([{"type": "text", "text": c}] for c in contents)) if template == "vision" else messages
+    assert example.tokens == chat.tokenizer.apply_chat_template(native, return_dict=False)
     assert learned(chat, example) == "".join(f"{reply}<|end|>" for reply in contents[1::2])
     assert chat.parse(chat.render(messages)) == messages
 

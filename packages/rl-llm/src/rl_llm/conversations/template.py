@@ -34,10 +34,13 @@ class Template:
         self._terminator = re.compile(rf"\s*({'|'.join(map(re.escape, reversed(added))) or '(?!)'})")
         call = {"type": "function", "id": "123456789", "function": {"name": _MARK, "arguments": {}}}
         parts = {"role": "user", "content": [{"type": "text", "text": _MARK}]}
+        self._takes_text = True  # for its own probe; vision templates may show only lists of parts
+        self._takes_text = self._shows([{"role": "user", "content": _MARK}])
         self._takes_parts = self._shows([parts]) and "'text'" not in self._apply([parts])
         self._takes_system = self._shows([{"role": "system", "content": _MARK}, _USER])
-        self._takes_calls = self._shows([_USER, {**_ASSISTANT, "tool_calls": [call]}])
         self._takes_results = self._shows([_USER, _ASSISTANT, {"role": "tool", "content": _MARK}])
+        # A template's own call may leave the turn open for a result in its own form.
+        self._takes_calls = self._takes_results and self._shows([_USER, {**_ASSISTANT, "tool_calls": [call]}])
 
     def render(self, messages: Sequence[Message], *, prompt: bool = False, tools: Tools = None) -> str:
         """The conversation as text. With `prompt`, followed by the opening of an assistant turn."""
@@ -49,7 +52,8 @@ class Template:
 
     def terminators(self) -> list[str]:
         """The special tokens that end an assistant turn, in the middle of a conversation or at its end."""
-        tails = (self.after_reply([_USER], [_USER]), self.render([_USER, _MARKED_REPLY]).rpartition(_MARK)[2])
+        tails = [self.after_reply([_USER], [{**_USER, "role": role}]) for role in ("user", "tool")]
+        tails.append(self.render([_USER, _MARKED_REPLY]).rpartition(_MARK)[2])
         return [found[1] for tail in tails if (found := self._terminator.match(tail))]
 
     def reply_span(self, text: str, messages: Sequence[Message], index: int, tools: Tools) -> tuple[int, int]:
@@ -132,6 +136,8 @@ class Template:
     def _apply(self, messages: list[Message], prompt: bool = False, tools: Tools = None) -> str:
         from jinja2 import TemplateError
 
+        if not self._takes_text:
+            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
@@ -154,8 +160,11 @@ class Template:
 def _joined(first: Any, second: Any) -> Any:
     if isinstance(first, str) and isinstance(second, str):
         return f"{first}\n\n{second}"
-    first, second = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in (first, second))
-    return first + second
+    return _as_parts(first) + _as_parts(second)
+
+
+def _as_parts(content: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _parsed(role: str, content: str) -> Message:

@@ -39,8 +39,8 @@ def number(completion: str, answer: Any, *, position: str = "last") -> float:
 
 
 def as_number(answer: Any) -> Fraction:
-    """The value of an answer such as `12`, `"-0.5"` or `"1,200"`."""
+    """The value of an answer such as `12`, `"-0.5"`, `1e-07` or `"1,200"`."""
     text = final_answer(str(answer)).replace("\N{MINUS SIGN}", "-").removeprefix("+")
-    if not isinstance(answer, float) and not _NUMBER.fullmatch(text.removeprefix("$")):
+    if not re.fullmatch(rf"\$?{_NUMBER.pattern}([eE][-+]?\d{{1,3}})?", text):
         raise ValueError(f"Found the answer {answer!r:.80}, but need a number such as -1234.5.")
     return Fraction(text.replace(",", "").replace("$", ""))

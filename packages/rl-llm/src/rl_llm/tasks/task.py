@@ -76,7 +76,7 @@ class Task:
     def opening(self, messages: Sequence[Message]) -> list[Message]:
         """`messages` under one system message that holds the task's, their own and the list of tools."""
         own = [text_of(each) for each in messages[:1] if each["role"] == "system"]
-        texts = [self.system_prompt, *own, self.tools and self.tools.instructions()]
+        texts = [self.system_prompt, *own, self.tools.instructions() if self.tools else None]
         system = "\n\n".join(filter(None, texts))
         return [{"role": "system", "content": system}, *messages[len(own) :]] if system else list(messages)
 

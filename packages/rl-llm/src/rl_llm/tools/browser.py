@@ -1,12 +1,15 @@
 """A headless Chromium, driven by Playwright, that reaches only the hosts it is given."""
 
+import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -28,6 +31,8 @@ _FLAGS = (
     "--webrtc-ip-handling-policy=disable_non_proxied_udp",
     "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
 )
+# Without the first, a name that does not resolve makes Chromium probe public DNS servers.
+_PREFERENCES = {"alternate_error_pages": {"enabled": False}, "net": {"network_prediction_options": 2}}
 _TEXT = {"type": "string"}
 _ELEMENT = {"role": {**_TEXT, "description": "link, button, textbox, ..."}, "name": _TEXT}
 _ACTIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -76,17 +81,22 @@ class Browser:
         # In the resolver, the list also holds for redirects, frames, sockets and Chromium's own requests,
         # which intercepting a page's requests would miss.
         rules = [f"MAP {host} {host}" if ":" in host else f"EXCLUDE {host}" for host in self.hosts]
+        profile = Path(self._stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        (profile / "Default").mkdir()
+        (profile / "Default" / "Preferences").write_text(json.dumps(_PREFERENCES))
         launch = partial(
-            driver.chromium.launch,
+            driver.chromium.launch_persistent_context,
+            profile,
             executable_path=self._executable,
             args=[*_FLAGS, f"--host-resolver-rules={', '.join(rules)}, MAP * ^NOTFOUND"],
             chromium_sandbox=not (hasattr(os, "geteuid") and os.geteuid() == 0),  # root cannot have it
         )
         try:
-            self._chromium = portal.call(launch)
+            context = portal.call(launch)
         except playwright.Error as error:
             raise RuntimeError(f"Chromium did not start (apt install chromium): {error}") from error
-        self._stack.callback(portal.call, self._chromium.close)
+        self._stack.callback(portal.call, context.close)
+        self._chromium = context.browser
 
     def open(self, stack: ExitStack) -> list[Tool]:
         """One episode's page."""
