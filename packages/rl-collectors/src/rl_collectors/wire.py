@@ -30,7 +30,7 @@ class _Pickler(pickle.Pickler):
         if type(value) is Tensor and value.layout is torch.strided and not value.is_quantized:
             flat = value.detach().cpu().contiguous().as_strided((value.numel(),), (1,))
             return _tensor, (
-                pickle.PickleBuffer(flat.view(torch.uint8).numpy()),
+                pickle.PickleBuffer(flat.view(torch.uint8).numpy().data),
                 value.dtype,
                 (*value.shape,),
             )
