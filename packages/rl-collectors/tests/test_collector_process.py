@@ -13,7 +13,9 @@ def place():
     return lambda size: {"workers": size}
 
 
-@pytest.fixture(params=[("hang", "exit"), ("exit", "hang")], ids="-".join)
+@pytest.fixture(
+    params=[("hang", "exit"), pytest.param(("exit", "hang"), marks=pytest.mark.heavy)], ids="-".join
+)
 def faults(request):
     return request.param
 

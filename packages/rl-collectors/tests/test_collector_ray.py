@@ -1,4 +1,4 @@
-"""A real Ray cluster of two nodes on loopback."""
+"""A real Ray cluster of two nodes on loopback. Rows that start actors of their own are marked heavy."""
 
 import os
 import signal
@@ -63,9 +63,7 @@ def place(cluster):
     return lambda size: {"workers": size, "backend": "ray"}
 
 
-@pytest.fixture(
-    params=[("hang", "exit"), pytest.param(("exit", "hang"), marks=pytest.mark.heavy)], ids="-".join
-)
+@pytest.fixture(params=[("hang", "exit"), ("exit", "hang")], ids="-".join)
 def faults(request):
     return request.param
 
@@ -74,11 +72,13 @@ class TestRayData(Data):
     pass
 
 
+@pytest.mark.heavy
 class TestRayLifecycle(Lifecycle):
     runs = 2
     spare_descriptors = 4  # Ray's own connections come and go.
 
 
+@pytest.mark.heavy
 class TestRayFailures(Failures):
     exit_message = "Ray reports"
 
