@@ -25,7 +25,7 @@ from .layout import Shape, guess_batch_shape
 from .leaves import Leaves, flatten, nest, to_tensordict
 from .limiter import RateLimit
 from .locks import OwnerLock, SharedLock
-from .options import Options, Transform
+from .options import Options, Transform, as_functions
 from .priorities import as_ids, as_priorities, per_anchor, with_epsilon
 from .samplers import EmptyError, Prioritized, Sampler, Uniform
 from .storage import Storage
@@ -80,8 +80,8 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             frame_stack,
             returns,
             max_staleness,
-            on_write,
-            on_sample,
+            as_functions(on_write),
+            as_functions(on_sample),
             rate_limit,
             batch_size,
             prefetch,

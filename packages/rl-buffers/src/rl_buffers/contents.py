@@ -61,9 +61,9 @@ class Contents:
         Reader.check(options, layout)
         self._check_scalars(layout)
         self.store = Store(self.memory, layout, options.storage, options.capacity, self.device)
-        self.returns = options.returns and Returns(
-            options.returns, self.memory, layout.fields[REWARD], options.capacity
-        )
+        self.returns = None
+        if options.returns:
+            self.returns = Returns(options.returns, self.memory, layout.fields[REWARD], options.capacity)
         self.reader = Reader(options, layout, self.index, self.store, self.returns)
         self._stream_key = as_key(self.groups.key) if self.groups else ENV_ID
         self._flags = [] if self.groups else layout.flags
@@ -78,9 +78,11 @@ class Contents:
     def _check_scalars(self, layout: Layout) -> None:
         """Checks the entries that the buffer itself acts on."""
         options, eviction = self.options, self.options.eviction
-        integers = {ENV_ID: "Telling streams apart"} if ENV_ID in layout.fields and not self.groups else {}
+        integers: dict[Key, str] = {}
         if self.groups:
             integers[as_key(self.groups.key)] = "Groups"
+        elif ENV_ID in layout.fields:
+            integers[ENV_ID] = "Telling streams apart"
         if options.max_staleness is not None:
             integers[POLICY_VERSION] = "max_staleness"
         if eviction and eviction.per is not None:
@@ -145,18 +147,17 @@ class Contents:
         index.commit()
         return ids
 
-    def _borders(self, values: Leaves, rows: int) -> tuple[np.ndarray | None, list[np.ndarray]]:
+    def _borders(self, values: Leaves, rows: int) -> tuple[Any, list[Any]]:
         """Where episodes start and end. Flags with a value for each agent count when all are set."""
         starts = as_array(values[IS_INIT]) if self._starts_key in values else None
-        ends = [as_array(values[key]) for key in self._flags]
+        ends: list[Any] = [as_array(values[key]) for key in self._flags]
         if self._plain_flags:
             return starts, ends
         per_step = [flags.reshape(rows, -1) != 0 for flags in ends]
         if len({flags.shape for flags in per_step}) == 1:
             per_step = [reduce(np.logical_or, per_step)]
-        return None if starts is None else starts.reshape(rows, -1).all(1), [
-            flags.all(1) for flags in per_step
-        ]
+        ends = [flags.all(1) for flags in per_step]
+        return None if starts is None else starts.reshape(rows, -1).all(1), ends
 
     def _places(self, values: Leaves, streams: int, steps: int) -> tuple[np.ndarray, np.ndarray | None]:
         eviction, index = self.options.eviction, self.index

@@ -181,5 +181,5 @@ def _rewards_and_ends(leaves: Leaves, shape: Shape) -> tuple[list[float], np.nda
     for key in leaves.keys() & {DONE, TERMINATED, TRUNCATED}:
         ends |= as_numbers(leaves[key]).reshape(count, -1).all(1)
     if ("is_init",) in leaves:
-        ends[:-1] |= as_numbers(leaves["is_init",]).reshape(count, -1).all(1)[1:]
+        ends[:-1] |= as_numbers(leaves["is_init",]).reshape(count, -1)[1:].all(1)
     return rewards[:, 0].tolist(), ends

@@ -29,9 +29,9 @@ class RandomProjection:
 class Hasher:
     """Gives each key its bytes. Exact keys are kept whole, so they never collide."""
 
-    def __init__(self, projection: RandomProjection | None, saved: Any = None) -> None:
+    def __init__(self, projection: RandomProjection | None, saved: Any = (None, None)) -> None:
         self.projection = projection
-        fields, self.planes = saved or (None, None)
+        fields, self.planes = saved
         self.layout = None if fields is None else Layout.from_json(fields)
 
     def state(self) -> Any:

@@ -13,8 +13,8 @@ from .leaves import Leaves
 
 Shape = tuple[int, ...]
 
-_FLAGS = (DONE, TERMINATED, TRUNCATED)
-_PLAIN_FLAGS = (("done",), ("terminated",), ("truncated",))
+_FLAGS: tuple[Key, ...] = (DONE, TERMINATED, TRUNCATED)
+_PLAIN_FLAGS: tuple[Key, ...] = (("done",), ("terminated",), ("truncated",))
 _SCALARS = (*_FLAGS, *_PLAIN_FLAGS, REWARD, ("reward",), ("is_init",), ("env_id",))
 
 
@@ -63,12 +63,9 @@ class Layout:
             raise self._key_error(leaves)
         if shape != self._shape:
             self._expected = [
-                (
-                    key,
-                    f,
-                    shape + f.shape,
-                    *((f.dtype, numpy_dtype(f.dtype)) if f.kind == "tensor" else (None, None)),
-                )
+                (key, f, shape + f.shape, f.dtype, numpy_dtype(f.dtype))
+                if f.kind == "tensor"
+                else (key, f, shape, None, None)
                 for key, f in self.fields.items()
             ]
             self._shape = shape

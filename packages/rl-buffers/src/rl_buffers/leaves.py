@@ -117,7 +117,7 @@ def to_tensordict(leaves: Leaves, shape: tuple[int, ...], device: torch.device |
     return _wrap(nest(leaves), torch.Size(shape), device)
 
 
-def _wrap(tree: dict[str, Any], shape: torch.Size, device: torch.device | None) -> TensorDict:
+def _wrap(tree: dict[Any, Any], shape: torch.Size, device: torch.device | None) -> TensorDict:
     for name, value in tree.items():
         if type(value) is dict:
             tree[name] = _wrap(value, shape, device)

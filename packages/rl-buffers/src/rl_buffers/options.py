@@ -64,7 +64,7 @@ class Options:
         for name, lowest in (("max_staleness", 0), ("batch_size", 1), ("prefetch", 0)):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), lowest)
-        self.on_write, self.on_sample = _functions(self.on_write), _functions(self.on_sample)
+        self.on_write, self.on_sample = as_functions(self.on_write), as_functions(self.on_sample)
         self._check_combination()
 
     def _check_combination(self) -> None:
@@ -116,7 +116,7 @@ class Options:
         return options
 
 
-def _functions(given: Any) -> list[Transform]:
+def as_functions(given: Any) -> list[Transform]:
     functions = [given] if callable(given) else list(given or ())
     if not all(map(callable, functions)):
         raise TypeError(f"on_write and on_sample take a function or a list of functions, not {given!r}.")

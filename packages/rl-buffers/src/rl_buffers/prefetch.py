@@ -62,7 +62,7 @@ class Prefetcher:
     def restore(self, saved: np.ndarray, device: torch.device) -> None:
         for item in decode(saved.tobytes()):
             job: Future[Any] = Future()
-            job.set_result(item and _to_batch(*item, device))
+            job.set_result(item and _to_batch(device, *item))
             self._jobs.append(job)
 
 
@@ -89,7 +89,7 @@ def _from_batch(batch: Any) -> tuple[Any, ...]:
     return *flatten(batch), batch.device and batch.device.type
 
 
-def _to_batch(value: Any, shape: tuple[int, ...] | None, kind: str | None, device: torch.device) -> Any:
+def _to_batch(device: torch.device, value: Any, shape: tuple[int, ...] | None, kind: str | None) -> Any:
     if shape is None:
         return value
     return to_tensordict(value, shape, torch.device("cpu")).to(

@@ -124,7 +124,7 @@ def _stop_at_goals(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ends each window at its first step from `start` on that terminates under its new goal."""
     window = slots[:, start:]
-    ends = as_numbers(goals.outcomes(window)[TERMINATED]).reshape(*window.shape, -1).all(-1)
+    ends: Any = as_numbers(goals.outcomes(window)[TERMINATED]).reshape(*window.shape, -1).all(-1)
     lengths = np.where(ends.any(1), np.minimum(ends.argmax(1) + 1, lengths), lengths)
     columns = np.minimum(np.arange(slots.shape[1]), start + lengths[:, None] - 1)
     return np.take_along_axis(slots, columns, 1), lengths
