@@ -1,6 +1,9 @@
 """Settings shared by the tests of all packages."""
 
 import os
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,14 +26,32 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+# Patient enough for a slow, busy machine. At Ray's own niceness of 15, workers would starve there.
+RAY_SETTINGS = {
+    "worker_niceness": 0,
+    "enable_worker_prestart": 0,
+    "worker_register_timeout_seconds": 200,
+    "raylet_start_wait_time_s": 200,
+    "agent_register_timeout_ms": 200_000,
+}
+
+
 @pytest.fixture(scope="module")
-def ray_environment(tmp_path_factory):
+def ray_environment():
     """Keeps Ray on loopback. Every fixture that starts Ray needs this one, and `include_dashboard=False`.
 
     A starting head node queries cloud metadata addresses unless ~/ray_bootstrap_config.yaml exists.
     """
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
+    # Not pytest's temporary folder: the paths of Ray's sockets must be short.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        patch.setenv("HOME", folder)
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        for name, value in RAY_SETTINGS.items():
+            patch.setenv(f"RAY_{name}", str(value))
         yield
