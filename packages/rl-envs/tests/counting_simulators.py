@@ -62,7 +62,7 @@ class CountingGym(gymnasium.Env):
 
 
 class CountingOldGym:
-    """The interface before gym 0.26, which Habitat speaks."""
+    """The interface before gym 0.26."""
 
     observation_space = SimpleNamespace(low=-np.inf, high=np.inf, shape=(3,), dtype=np.float32)
     action_space = SimpleNamespace(n=3)
@@ -82,6 +82,17 @@ class CountingOldGym:
 
     def close(self):
         pass
+
+
+class CountingHabitat(CountingOldGym):
+    """Only the inner env knows that time ran out."""
+
+    def __init__(self, index):
+        super().__init__(index)
+        self.habitat_env = SimpleNamespace(_past_limit=lambda: self.counter.value[2] >= 6)
+
+    def step(self, action):
+        return *super().step(action)[:3], {}
 
 
 class CountingDm(dm_env.Environment):

@@ -11,6 +11,7 @@ from counting_simulators import (
     CountingDm,
     CountingEnv,
     CountingGym,
+    CountingHabitat,
     CountingIsaacGym,
     CountingIsaacLab,
     CountingMeltingPot,
@@ -22,6 +23,7 @@ from counting_simulators import (
     CountingUnity,
 )
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
 
 from rl_envs import Transform, make, to_gymnasium, wrap
 from rl_envs.columns import from_tensordict, leaves, map_leaves
@@ -44,6 +46,7 @@ BACKENDS = {
     "env subclass": lambda: make(CountingEnv, 3),
     "tensor env": CountingTensorEnv,
     "old gym": singles(CountingOldGym),
+    "habitat": singles(CountingHabitat),
     "dm_env": singles(CountingDm),
     "melting pot": singles(CountingMeltingPot),
     "pettingzoo parallel": singles(CountingParallel),
@@ -185,6 +188,20 @@ def test_workers_give_every_table():
         np.testing.assert_array_equal(flat(env.rollout(12, alternate(env))), table(12, starts=(0, 1, 0)))
         env.append(Twice()).seed(0)
         np.testing.assert_array_equal(flat(env.rollout(9, alternate(env))), table(9, LENGTHS, 2, (0, 1, 0)))
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_short_episodes_and_endings_on_the_last_allowed_step(mode):
+    limits = [(0, 1), (0, 2), (2, 3)]
+    builds = [lambda i=i, limit=limit: TimeLimit(CountingGym(i), limit) for i, limit in limits]
+    env = wrap(SyncVectorEnv(builds, autoreset_mode=mode) if mode else [build() for build in builds])
+    rollout = env.rollout(6, lambda state: state.set("action", torch.ones(3).long()))
+    after = rollout["next"]
+    assert rollout["observation"][..., 2].tolist() == [[0] * 6, [0, 1] * 3, [0, 1, 2] * 2]
+    assert torch.equal(after["observation"][..., 2], rollout["observation"][..., 2] + 1)
+    assert after["truncated"][:, -1].all()
+    target = after["reward"] + 0.9 * torch.where(after["terminated"], 0.0, 10.0)
+    assert target[:, -1].tolist() == [10, 10, 1]
 
 
 @pytest.mark.parametrize("backend", ["gymnasium", *[f"sync {mode.value}" for mode in AutoresetMode]])

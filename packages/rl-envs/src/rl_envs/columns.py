@@ -97,7 +97,7 @@ def from_tensordict(value: Any) -> Any:
 
 def to_tensordict(tree: Columns, batch_size: Sequence[int]) -> TensorDict:
     """Wraps columns without copying or checking them."""
-    entries = {
+    entries: dict = {
         key: to_tensordict(value, batch_size) if type(value) is dict else to_tensor(value)
         for key, value in tree.items()
     }

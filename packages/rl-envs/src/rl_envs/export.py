@@ -15,14 +15,20 @@ from .columns import Columns, from_tensordict, map_leaves, take, to_arrays, to_d
 from .env import Env
 
 
-def to_gymnasium(env: Env, *, vector: bool | None = None) -> Any:
+def to_gymnasium(env: Env, *, vector: bool | None = None, render_mode: str | None = None) -> Any:
     """A `gymnasium.Env` for one env, or a same-step `VectorEnv` for several or if `vector` is set.
 
     Whatever the env shows beside the observation, such as `action_mask`, goes into `info`.
+    Gymnasium's recording wrappers need `render_mode="rgb_array"`, and an env that renders.
     """
     if vector is False and env.num_envs > 1:
         raise ValueError(f"A gymnasium.Env is one env, but this batch has {env.num_envs}.")
-    return ExportedVectorEnv(env) if vector or env.num_envs > 1 else ExportedEnv(env)
+    if render_mode not in (None, "rgb_array"):
+        raise ValueError(f'render_mode must be None or "rgb_array", but is {render_mode!r}.')
+    exported = ExportedVectorEnv(env) if vector or env.num_envs > 1 else ExportedEnv(env)
+    exported.render_mode = render_mode
+    exported.metadata = {**exported.metadata, "render_modes": ["rgb_array"], "render_fps": 30}
+    return exported
 
 
 class _Bridge:
@@ -89,7 +95,7 @@ class ExportedEnv(gymnasium.Env):
         return observation, reward, bool(data["terminated"]), bool(data["truncated"]), _info(data)
 
     def render(self) -> Any:
-        return self._bridge.env.render()[0].numpy()
+        return self._bridge.env.render()[0].numpy() if self.render_mode else None
 
     def close(self) -> None:
         self._bridge.env.close()
@@ -125,7 +131,7 @@ class ExportedVectorEnv(VectorEnv):
         return self._decode(state["observation"]), data["reward"], data["terminated"], data["truncated"], info
 
     def render(self) -> Any:
-        return tuple(self._bridge.env.render().numpy())
+        return tuple(self._bridge.env.render().numpy()) if self.render_mode else None
 
     def close_extras(self, **options: Any) -> None:
         self._bridge.env.close()

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from .env import Env
-from .seeding import env_seeds
+from .seeding import derive
 
 
 class FirstReady:
@@ -43,7 +43,7 @@ class FirstReady:
         """Drops steps under way and returns the first state of every env."""
         wait(self._running)
         self._running.clear()
-        seeds = [None] * len(self.envs) if seed is None else env_seeds(seed, len(self.envs))
+        seeds = [None if seed is None else derive(seed, part, 1) for part in range(len(self.envs))]
         states = self._pool.map(lambda env, own: env.reset(own), self.envs, seeds)
         return self._joined(dict(enumerate(states)))
 

@@ -14,12 +14,13 @@ import cloudpickle
 import numpy as np
 import torch
 
-from .columns import Columns, take
+from .columns import Columns, map_leaves, take
 from .env import Env
-from .worker import DONE, RESET, STEP, Board, serve, write
+from .worker import DONE, RESET, STEP, STEP_ALL, Board, serve, watch, write
 
 _STARTUP_SECONDS = 600.0
 _GRACE_SECONDS = 3.0
+_LONGEST_WAIT = 2e6  # In milliseconds it must fit 32 bits.
 
 
 class WorkerError(RuntimeError):
@@ -44,9 +45,10 @@ class WorkerBatch(Env):
         borders = [0, *accumulate(sizes)]
         self._shares = [range(start, stop) for start, stop in pairwise(borders)]
         self._owner = np.repeat(np.arange(workers), sizes)
-        self._timeout = timeout
+        self._timeout, self._step_all = timeout, dict.fromkeys(range(workers), STEP_ALL)
         self._processes: list[Any] = []
         self._pipes: list[Any] = []
+        self._pollers: list[Any] = []
         self._awaited: set[int] = set()
         # Runs on garbage collection too, and at exit before multiprocessing waits for its children.
         self._stop = Finalize(self, _stop_workers, (self._processes, self._pipes), exitpriority=10)
@@ -62,6 +64,7 @@ class WorkerBatch(Env):
         for _ in self._shares:
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
+            self._pollers.append(watch(ours))
             with theirs:
                 process = context.Process(target=serve, args=(theirs,))
                 process.start()
@@ -100,13 +103,14 @@ class WorkerBatch(Env):
         return answers
 
     def _receive(self, worker: int, deadline: float, timeout: float) -> tuple[str | None, Any]:
-        pipe = self._pipes[worker]
         try:
-            if not pipe.poll(max(deadline - time.monotonic(), 0.0)):
+            if not self._pollers[worker].poll(
+                1000 * min(max(deadline - time.monotonic(), 0.0), _LONGEST_WAIT)
+            ):
                 raise self._abort(
                     worker, f"gave no answer in {timeout:g} s. If it is only slow, raise worker_timeout."
                 )
-            reply = pipe.recv_bytes()
+            reply = self._pipes[worker].recv_bytes()
         except (EOFError, OSError):
             self._processes[worker].join(_GRACE_SECONDS)
             hint = (
@@ -130,12 +134,9 @@ class WorkerBatch(Env):
 
     def _move(self, command: bytes, rows: np.ndarray) -> Columns:
         chosen = self._board.columns["chosen"]
-        whole = len(rows) == self.num_envs
-        chosen[:] = whole
-        if not whole:
-            chosen[rows] = True
-        workers = range(len(self._shares)) if whole else self._owner[rows].tolist()
-        self._exchange(dict.fromkeys(workers, command), self._timeout)
+        chosen[:] = False
+        chosen[rows] = True
+        self._exchange(dict.fromkeys(self._owner[rows].tolist(), command), self._timeout)
         return self._board.columns["data"]
 
     def _reset(self, rows: np.ndarray) -> Columns:
@@ -143,8 +144,13 @@ class WorkerBatch(Env):
         return take({key: data[key] for key in self._state_keys}, rows)
 
     def _step(self, action: Any, rows: np.ndarray) -> Columns:
-        write(self._board.columns["action"], rows, action)
-        return take(self._move(STEP, rows), rows)
+        columns = self._board.columns
+        if len(rows) < self.num_envs:
+            write(columns["action"], rows, action)
+            return take(self._move(STEP, rows), rows)
+        write(columns["action"], ..., action)
+        self._exchange(self._step_all, self._timeout)
+        return map_leaves(np.ndarray.copy, columns["data"])
 
     def _seed(self, seeds: list[int]) -> None:
         self._ask("seed", [(seeds[share.start : share.stop],) for share in self._shares])

@@ -28,7 +28,7 @@ class EnvSpecs:
         return Composite({**self.state, **self.outcome, **ends}, device=self.action.device)
 
     def to(self, device: torch.device) -> "EnvSpecs":
-        return EnvSpecs(*(spec.to(device) for spec in (self.state, self.action, self.reward, self.outcome)))
+        return EnvSpecs(**{part: spec.to(device) for part, spec in vars(self).items()})
 
 
 def flags(*shape: int) -> Spec:

@@ -3,9 +3,13 @@
 import multiprocessing
 import os
 import pickle
+import select
 import signal
+import sys
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
@@ -19,7 +23,9 @@ from .env import Env
 from .specs import EnvSpecs, placeholder, require_layout
 
 # Resets and steps are one byte each way, with their data in shared memory. Other messages are pickles.
-RESET, STEP, DONE = b"r", b"s", b"d"
+RESET, STEP, STEP_ALL, DONE = b"r", b"s", b"a", b"d"
+# Waking a process on an idle core costs as much as several MuJoCo steps, so a worker stays awake this long.
+_AWAKE_SECONDS = 0.001
 
 
 class Board:
@@ -56,29 +62,41 @@ def write(columns: Any, rows: Any, values: Any) -> None:
         write(columns[key], rows, value)
 
 
+def watch(connection: Connection) -> "select.poll":
+    """A lasting poller. `Connection.poll` builds a new one for every call."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return poller
+
+
 class _Server:
     def build(self, recipe: Any) -> tuple:
         self.env: Env = recipe()
+        if self.env.transforms:
+            raise ValueError(
+                "An env that appends transforms to itself cannot run in workers. Pass them to make."
+            )
         self._checked: set[bytes] = set()
         return self.env.specs, self.env.restorable, self.env.groups
 
     def attach(self, name: str, num_envs: int, start: int) -> None:
         self._board = Board(self.env.specs, num_envs, name)
         self._own = take(self._board.columns, slice(start, start + self.env.num_envs))
+        self._rows = np.arange(self.env.num_envs)
 
     def move(self, command: bytes) -> None:
-        env, rows = self.env, self._own["chosen"].nonzero()[0]
-        arguments = (
-            {"rows": rows} if command == RESET else {"action": take(self._own["action"], rows), "rows": rows}
-        )
-        arguments = arguments if env.numpy else to_device(arguments, env.device)
-        data = env._reset(*arguments.values()) if command == RESET else env._step(*arguments.values())
+        env, own = self.env, self._own
+        rows = self._rows if command == STEP_ALL else own["chosen"].nonzero()[0]
+        arguments = (rows,) if command == RESET else (take(own["action"], rows), rows)
+        if not env.numpy:
+            arguments = tuple(to_device(argument, env.device) for argument in arguments)
+        data = env._reset(*arguments) if command == RESET else env._step(*arguments)
         if command not in self._checked:
             # Writing into shared columns would cast and broadcast in silence.
             spec, name = (env.specs.state, "reset") if command == RESET else (env.specs.step, "step")
             require_layout(spec, data, len(rows), f"The result of a {name}")
             self._checked.add(command)
-        write(self._own["data"], rows, data if env.numpy else to_arrays(data))
+        write(own["data"], ... if command == STEP_ALL else rows, data if env.numpy else to_arrays(data))
 
     def seed(self, seeds: list[int]) -> None:
         self.env.generator.manual_seed(seeds[0])
@@ -108,13 +126,26 @@ def serve(connection: Connection) -> None:
     torch.set_grad_enabled(False)
     server = _Server()
     try:
-        while True:
-            connection.send_bytes(_answer(server, connection.recv_bytes()))
+        for message in _commands(connection):
+            connection.send_bytes(_answer(server, message))
     except (EOFError, OSError):
         if hasattr(server, "env"):
             server.env.close()
+    sys.stdout.flush()
     # The interpreter's own shutdown takes half a second once torch is loaded.
     os._exit(0)
+
+
+def _commands(connection: Connection) -> Iterator[bytes]:
+    """Waits awake while that pays, and ever more rarely if the policy is slow or the machine is busy."""
+    incoming, sleeps = watch(connection), 0
+    while True:
+        bedtime = time.monotonic() + _AWAKE_SECONDS
+        while not incoming.poll(0) and time.monotonic() < bedtime:
+            os.sched_yield()  # Any process that wants this core gets it.
+        sleeps = sleeps // 2 if time.monotonic() < bedtime else min(2 * sleeps + 1, 127)
+        for _ in range(1 + sleeps):
+            yield connection.recv_bytes()
 
 
 def _answer(server: _Server, message: bytes) -> bytes:

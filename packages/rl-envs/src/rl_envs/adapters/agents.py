@@ -37,7 +37,7 @@ class Groups:
         state = {key: self._per_group(lambda own, key=key: own.state.get(key)) for key in self._keys}  # type: ignore[misc]
         rewards, marks = self._per_group(lambda _: Unbounded()), self._per_group(lambda _: flags())
         return EnvSpecs(
-            Composite(state, present=marks, **shared),
+            Composite({**state, "present": marks, **shared}),
             self._per_group(lambda own: own.action),
             outcome=Composite(agent_reward=rewards, agent_terminated=marks),
         )

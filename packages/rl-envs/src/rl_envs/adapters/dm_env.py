@@ -9,11 +9,12 @@ from gymnasium import spaces
 
 from rl_specs import Composite, Unbounded
 
-from ..columns import Columns
+from ..columns import Columns, map_leaves
 from ..errors import require, unknown
 from ..serial import Simulator
 from ..specs import EnvSpecs
 from .agents import Groups
+from .gymnasium_state import load_physics, save_physics
 from .spaces import decoder, encoder, spec_of
 
 
@@ -74,6 +75,42 @@ class DmSimulator(_DmBase):
         return {"observation": self._encode(step.observation), "reward": step.reward, **_ends(step)}
 
 
+class SuiteSimulator(DmSimulator):
+    """A task of dm_control's suite, whose state can be saved.
+
+    A reset may move targets or terrain in the model, so loading first repeats the episode's reset.
+    """
+
+    restorable = True
+
+    def reset(self, seed: int | None) -> Columns:
+        if seed is not None:
+            self.simulator.task.random.seed(seed)
+        self._draws_at_reset = self.simulator.task.random.get_state(legacy=False)
+        return super().reset(None)
+
+    def state_dict(self) -> dict[str, Any]:
+        env = self.simulator
+        draws = (self._draws_at_reset, env.task.random.get_state(legacy=False))
+        return {
+            "draws": [map_leaves(lambda leaf: np.asarray(leaf).tolist(), own) for own in draws],
+            "physics": save_physics(env.physics.model.ptr, env.physics.data.ptr),
+            "steps": env._step_count,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        import mujoco
+
+        env, (at_reset, latest) = self.simulator, saved["draws"]
+        env.task.random.set_state(at_reset)
+        self.reset(None)
+        env.task.random.set_state(latest)
+        env._step_count = saved["steps"]
+        load_physics(env.physics.model.ptr, env.physics.data.ptr, saved["physics"])
+        # dm_control ends each step with the first half of the next.
+        mujoco.mj_step1(env.physics.model.ptr, env.physics.data.ptr)
+
+
 class DmPlayersSimulator(_DmBase):
     """An env whose observations, actions and rewards are lists with an item per player."""
 
@@ -106,6 +143,8 @@ class DmPlayersSimulator(_DmBase):
 
 
 def adapt(env: Any) -> Simulator:
+    if type(env).__module__ == "dm_control.rl.control" and hasattr(env.task, "random"):
+        return SuiteSimulator(env)
     several = isinstance(env.reward_spec(), list | tuple)
     return DmPlayersSimulator(env) if several else DmSimulator(env)
 
@@ -128,4 +167,4 @@ def _build(
     if pixels:
         camera = {"height": 84, "width": 84, "camera_id": 0, **(render_kwargs or {})}
         env = Wrapper(env, pixels_only=pixels is True, render_kwargs=camera)
-    return DmSimulator(env)
+    return adapt(env)

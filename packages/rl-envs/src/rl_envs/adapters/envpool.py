@@ -35,7 +35,7 @@ class EnvPool(Env):
         # more, and cutting the episode off here, keeps both flags.
         plain = any(family in kind.__module__ for kind in type(pool).__mro__ for family in _PLAIN_LIMIT)
         self._limit = config["max_episode_steps"] if plain else None
-        if plain and self._limit < 2**31 - 1:
+        if self._limit is not None and self._limit < 2**31 - 1:
             changes["max_episode_steps"] = self._limit + 1
         if any(config[key] != value for key, value in changes.items()):
             self._rebuild(**changes)

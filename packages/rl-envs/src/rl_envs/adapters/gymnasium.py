@@ -37,6 +37,7 @@ class GymnasiumSimulator(Simulator):
         reward_shape = np.shape(self._try_step()[0]) if hasattr(env.unwrapped, "reward_space") else ()
         state = self._read.spec | self._info.specs
         self.specs = EnvSpecs(state, spec_of(env.action_space), Unbounded(reward_shape))
+        self._plain = len(state) == 1 and isinstance(env.observation_space, gymnasium.spaces.Box)
 
     def _try_step(self) -> tuple[Any, dict]:
         self._first = None
@@ -55,11 +56,13 @@ class GymnasiumSimulator(Simulator):
 
     def step(self, action: Any) -> Columns:
         observation, reward, terminated, truncated, info = self.simulator.step(self._decode(action))
-        data = self._read(observation, info)
-        data["reward"], data["terminated"], data["truncated"] = reward, terminated, truncated
-        if self._info.specs:
-            data.update(self._info(info))
-        return data
+        data = {
+            "observation": observation,
+            "reward": reward,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        return data if self._plain else {**data, **self._read(observation, info), **self._info(info)}
 
     def attribute(self, name: str) -> Any:
         if isinstance(self.simulator, OldGym):
@@ -82,6 +85,7 @@ class OldGym(gymnasium.Env):
         self.observation_space, self.action_space = modern(env.observation_space), modern(env.action_space)
         # Version 0.26 dropped `seed` along with the single `done` flag.
         self._early = hasattr(env.unwrapped, "seed")
+        self._habitat = getattr(env.unwrapped, "habitat_env", None)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         if self._early and seed is not None:
@@ -93,7 +97,9 @@ class OldGym(gymnasium.Env):
     def step(self, action: Any) -> Any:
         observation, reward, *ends, info = self.env.step(action)
         if len(ends) == 1:
-            truncated = bool(ends[0] and info.get("TimeLimit.truncated"))
+            # Habitat keeps its own time limit and does not mention it in `info`.
+            late = self._habitat._past_limit() if self._habitat else info.get("TimeLimit.truncated")
+            truncated = bool(ends[0] and late)
             ends = [bool(ends[0]) and not truncated, truncated]
         return observation, reward, *ends, info
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from gymnasium import wrappers
 
-_FAMILIES = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "gymnasium.envs.mujoco.")
+_ALE, _MUJOCO = "ale_py.env", "gymnasium.envs.mujoco."
+_FAMILIES = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", _MUJOCO, _ALE)
 _WRAPPERS = (
     wrappers.TimeLimit,
     wrappers.OrderEnforcing,
@@ -39,8 +40,11 @@ def save(env: gymnasium.Env) -> dict[str, Any]:
         ],
         "random": base.np_random.bit_generator.state,
     }
-    if _is_mujoco(base):
+    if _belongs(base, _MUJOCO):
         saved["physics"] = save_physics(base.model, base.data)
+    elif _belongs(base, _ALE):
+        emulator = bytearray(base.clone_state(include_rng=True).serialize())
+        saved["emulator"] = torch.frombuffer(emulator, dtype=torch.uint8)
     return saved
 
 
@@ -52,8 +56,12 @@ def load(env: gymnasium.Env, saved: dict[str, Any]) -> None:
         else:
             vars(layer).update({name: _decode(value) for name, value in state.items()})
     base.np_random.bit_generator.state = saved["random"]
-    if _is_mujoco(base):
+    if _belongs(base, _MUJOCO):
         load_physics(base.model, base.data, saved["physics"])
+    elif _belongs(base, _ALE):
+        from ale_py import ALEState
+
+        base.restore_state(ALEState(saved["emulator"].numpy().tobytes()))
 
 
 def save_physics(model: Any, data: Any) -> dict[str, torch.Tensor]:
@@ -86,8 +94,8 @@ def _saves_itself(layer: Any) -> bool:
     return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
 
 
-def _is_mujoco(env: Any) -> bool:
-    return type(env).__module__.startswith("gymnasium.envs.mujoco.")
+def _belongs(env: Any, family: str) -> bool:
+    return type(env).__module__.startswith(family)
 
 
 def _attributes(layer: Any) -> dict[str, Any]:

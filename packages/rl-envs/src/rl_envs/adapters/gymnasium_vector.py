@@ -109,7 +109,7 @@ class GymnasiumVector(LockstepEnv):
         ended = np.flatnonzero(result["terminated"] | result["truncated"])
         if len(ended) == 0:
             return {**state, **result}, None
-        infos = [row_of(info.get("final_info", info), row) for row in ended]
+        infos = [row_of(info.get("final_info", info), row) for row in ended.tolist()]
         final = self._reader.singles(info["final_obs"][ended], infos)
         return {**put(state, ended, final), **result}, state
 
@@ -127,7 +127,8 @@ class GymnasiumVector(LockstepEnv):
         if seeds is not None:
             # Other vector envs take one number and count up from it, so neighbouring seeds are moved apart.
             first = self.simulator.reset(seed=seeds if self._stock else derive(seeds[0]) // 2)
-        self._latest = self._reader.batch(*(first or self.simulator.reset()), self.num_envs)
+        observation, info = first or self.simulator.reset()
+        self._latest = self._reader.batch(observation, info, self.num_envs)
         return self._latest
 
     def _step_workers(self, rows: np.ndarray) -> Columns:
@@ -148,7 +149,8 @@ class GymnasiumVector(LockstepEnv):
         # Gymnasium's NumPy CartPole, which `make_vec` picks by default, ignores the mask and resets all.
         kept = ("state", "steps", "prev_done") if isinstance(base, CartPoleVectorEnv) else ()
         before = {name: getattr(base, name) for name in kept}
-        state = self._reader.batch(*self.simulator.reset(options={"reset_mask": mask}), self.num_envs)
+        observation, info = self.simulator.reset(options={"reset_mask": mask})
+        state = self._reader.batch(observation, info, self.num_envs)
         for name, old in before.items():
             setattr(base, name, np.where(mask, getattr(base, name), old))
         if not (self._stock or kept):

@@ -41,7 +41,8 @@ class JaxEnv(TensorEnv):
 
         def following(floats: Any, integers: Any, action: Any) -> Columns:
             tree, shown = step(unpack(floats, integers), action)
-            return {**shown, **pack(tree)}
+            # A constant reward may be a plain number.
+            return {**jax.tree.map(jax.numpy.asarray, shown), **pack(tree)}
 
         def pull_back(floats: Any, integers: Any, action: Any, cotangents: list) -> tuple:
             def smooth(floats: Any, action: Any) -> list:
@@ -190,7 +191,8 @@ def adapt_jumanji(env: Any, **options: Any) -> Env:
         ends = {"terminated": terminated, "truncated": moment.last() & ~terminated}
         return state, {**show(moment.observation), "reward": moment.reward, **ends}
 
-    state = Composite(observation=spec_of(space_of(fields)), **({"action_mask": flags(size)} if size else {}))
+    mask = {"action_mask": flags(size)} if size else {}
+    state = Composite({"observation": spec_of(space_of(fields)), **mask})
     return JaxEnv(reset, step, EnvSpecs(state, spec_of(actions), Unbounded(env.reward_spec.shape)), **options)
 
 

@@ -23,7 +23,7 @@ class SmacSimulator(Simulator):
         own = EnvSpecs(state, Categorical(info["n_actions"]))
         agents = Groups({f"agent_{i}": own for i in range(info["n_agents"])})
         self.groups, self.specs = agents.names, agents.specs(global_state=Unbounded(info["state_shape"]))
-        self._alive = np.ones(info["n_agents"], bool)
+        self._alive: Any = np.ones(info["n_agents"], bool)
 
     def reset(self, seed: int | None) -> Columns:
         self.simulator.reset()
@@ -59,4 +59,5 @@ class SmacSimulator(Simulator):
         }
 
     def render(self) -> np.ndarray:
-        return self.simulator.render(mode="rgb_array")
+        # SMACv2's capability wrapper does not pass the mode on to the game.
+        return getattr(self.simulator, "env", self.simulator).render(mode="rgb_array")

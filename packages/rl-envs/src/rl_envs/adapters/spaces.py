@@ -97,7 +97,7 @@ class StateReader:
             observation_space, encode = parts["observation"], self.encode
             self.encode = lambda value: encode(value)["observation"]
         mask = {"action_mask": flags(size)} if self._masked else {}
-        self.spec = Composite(observation=spec_of(observation_space), **mask)
+        self.spec = Composite({"observation": spec_of(observation_space), **mask})
 
     def __call__(self, observation: Any, info: Mapping) -> Columns:
         state = {"observation": self.encode(observation)}
