@@ -6,12 +6,21 @@ from .collector import Collector
 from .episodes import split_episodes
 from .evaluation import Evaluation, evaluate
 from .exploration import EpsilonGreedy, GaussianNoise, Linear, OrnsteinUhlenbeck
+from .planning import CEM, MPPI
 from .protocol import WorkerError
+from .search import EXP3, MCTS, PUCT, UCB1, Edges, Score, UCB1Tuned
 from .services import RayService
 
 __all__ = [
+    "CEM",
+    "EXP3",
+    "MCTS",
+    "MPPI",
+    "PUCT",
+    "UCB1",
     "Collector",
     "DistributedBackend",
+    "Edges",
     "EpsilonGreedy",
     "Evaluation",
     "GaussianNoise",
@@ -19,6 +28,8 @@ __all__ = [
     "OrnsteinUhlenbeck",
     "RayBackend",
     "RayService",
+    "Score",
+    "UCB1Tuned",
     "WorkerError",
     "evaluate",
     "serve",

@@ -47,6 +47,7 @@ class RayBackend:
         self.actors: dict[int, Any] = {}
         self.replies: dict[int, Any] = {}
         self.stored: tuple[Weights, Any] | None = None
+        self.first_calls: dict[int, tuple[bytes, Any]] = {}
 
     def start(self, worker: int) -> None:
         if worker in self.actors:
@@ -59,13 +60,33 @@ class RayBackend:
             if self.stored is None or self.stored[0] is not weights:
                 self.stored = weights, self.ray.put(weights)
             reference = self.stored[1]
-        self.replies[worker] = self.actors[worker].answer.remote(encode(request), reference)
+        call = encode(request), reference
+        if request.build is not None:
+            self.first_calls[worker] = call
+        self.replies[worker] = self.actors[worker].answer.remote(*call)
 
     def ready(self, workers: Collection[int], timeout: float) -> list[int]:
         references = [self.replies[worker] for worker in workers]
         self.ray.wait(references, timeout=timeout)
         done, _ = self.ray.wait(references, num_returns=len(references), timeout=0)
-        return [worker for worker in workers if self.replies[worker] in done]
+        return [w for w in workers if self.replies[w] in done and not self._placed_again(w)]
+
+    def _placed_again(self, worker: int) -> bool:
+        """Gives an actor that died before its first answer one more try, which uses up no restart.
+
+        Ray takes seconds to declare a node dead, and meanwhile puts replacements on that very node.
+        """
+        if (call := self.first_calls.pop(worker, None)) is None:
+            return False
+        try:
+            self.ray.get(self.replies[worker])
+        except self.ray.exceptions.RayActorError:
+            self.start(worker)
+            self.replies[worker] = self.actors[worker].answer.remote(*call)
+            return True
+        except self.ray.exceptions.RayError:
+            return False  # `receive` reports it.
+        return False
 
     def receive(self, worker: int) -> Reply:
         try:
@@ -75,6 +96,7 @@ class RayBackend:
 
     def close(self) -> None:
         actors, self.actors, self.replies, self.stored = self.actors, {}, {}, None
+        self.first_calls.clear()
         if actors and self.ray.is_initialized():
             self._end(actors.values())
 
