@@ -1,5 +1,3 @@
-import tempfile
-
 import pytest
 import torch
 from buffer_data import assert_same, holding, seen, steps
@@ -11,21 +9,11 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def ray(ray_environment):
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-    ):
-        # A short folder for socket paths, and workers that get their turn on a busy machine.
-        patch.setenv("RAY_TMPDIR", folder)
-        patch.setenv("RAY_worker_niceness", "0")
-        patch.setenv("RAY_worker_register_timeout_seconds", "200")
-        patch.setenv("RAY_raylet_start_wait_time_s", "200")
-        patch.setenv("RAY_agent_register_timeout_ms", "200000")
-        import ray
+    import ray
 
-        ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=100_000_000)
-        yield ray
-        ray.shutdown()
+    ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=100_000_000)
+    yield ray
+    ray.shutdown()
 
 
 def test_an_actor_behaves_as_the_local_buffer(ray, tmp_path):

@@ -1,10 +1,6 @@
 """A real Ray cluster of two nodes on loopback. Rows that start actors of their own are marked heavy."""
 
-import os
 import signal
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,27 +11,10 @@ from torch import nn
 from rl_collectors import Collector, RayBackend, RayService
 from rl_envs.transforms import Map
 
-# Ray's own deadlines, lengthened for a machine under load.
-PATIENCE = {
-    "worker_register_timeout_seconds": 200,
-    "agent_register_timeout_ms": 200_000,
-}
-
 
 @pytest.fixture(scope="module")
 def cluster(ray_environment):
-    # A short folder of its own: it holds socket paths, and the address that ray.init() would look for.
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-    ):
-        patch.setenv("RAY_TMPDIR", folder)
-        patch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), *sys.path]))
-        patch.setenv("RAY_enable_worker_prestart", "0")
-        for name, value in PATIENCE.items():
-            patch.setenv(f"RAY_{name}", str(value))
-        patch.setenv("RAY_worker_niceness", "0")  # At Ray's 15, workers starve on a busy machine.
-        patch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.MonkeyPatch.context() as patch:
         import ray
         from ray._private import ray_constants
         from ray.cluster_utils import Cluster

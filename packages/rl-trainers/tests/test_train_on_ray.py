@@ -1,9 +1,6 @@
 """`rl train --backend ray`, on a real cluster on loopback."""
 
 import json
-import os
-import sys
-import tempfile
 
 import pytest
 
@@ -17,19 +14,11 @@ def train(run):
 
 
 @pytest.fixture
-def ray(ray_environment, monkeypatch):
-    # A short folder of its own, as it holds socket paths.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        monkeypatch.setenv("RAY_TMPDIR", folder)
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-        monkeypatch.setenv("RAY_enable_worker_prestart", "0")
-        monkeypatch.setenv("RAY_worker_niceness", "0")  # At Ray's 15, workers starve on a busy machine.
-        monkeypatch.setenv("RAY_worker_register_timeout_seconds", "200")
-        monkeypatch.delenv("RAY_ADDRESS", raising=False)
-        import ray
+def ray(ray_environment):
+    import ray
 
-        yield ray
-        ray.shutdown()
+    yield ray
+    ray.shutdown()
 
 
 @pytest.fixture
