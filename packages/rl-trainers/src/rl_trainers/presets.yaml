@@ -9,11 +9,11 @@
 
 - algorithms: [dqn, c51, qr-dqn, rainbow]
   envs: [CartPole-v1, native/CartPole-v1]
-  settings: {num_envs: 8, hidden: [64, 64], n_step: 5, updates_per_step: 0.125, lr_decay_steps: 100000, epsilon_end: 0.02}
+  settings: {num_envs: 16, rollout_steps: 4, hidden: [64, 64], n_step: 5, updates_per_step: 0.0625, lr: 2.0e-3, tau: 0.04, lr_decay_steps: 100000, epsilon_end: 0.02}
 
 - algorithms: [sac, ddpg, td3, redq, crossq, tqc]
   envs: [Pendulum-v1, native/Pendulum-v1]
-  settings: {steps: 20000, num_envs: 2, hidden: [64, 64], batch_size: 128, lr: 2.0e-3, gamma: 0.98, tau: 0.02, updates_per_step: 0.5}
+  settings: {steps: 20000, num_envs: 4, rollout_steps: 4, hidden: [64, 64], batch_size: 128, lr: 3.0e-3, gamma: 0.98, tau: 0.03, updates_per_step: 0.25}
 
 # Atari: the papers' settings. Steps are the agent's, each of four frames.
 - algorithms: [ppo, a2c, impala, dqn, c51, qr-dqn, rainbow]
@@ -47,3 +47,23 @@
 - algorithms: [sac, ddpg, td3, crossq, tqc]
   envs: [Hopper-v5, Walker2d-v5, HalfCheetah-v5]
   settings: {steps: 1000000, num_envs: 4, warmup_steps: 5000, lr: 7.0e-4, log_every: 4000}
+
+- algorithms: [ippo, mappo]
+  envs: [vmas/*, pettingzoo/mpe/*]
+  settings: {num_envs: 64, rollout_steps: 32, lr: 1.0e-3, gamma: 0.95, log_every: 10000}
+
+- algorithms: [iddpg, maddpg, matd3, masac, idqn, vdn, qmix]
+  envs: [vmas/*, pettingzoo/mpe/*]
+  settings: {num_envs: 32, hidden: [64, 64], batch_size: 128, updates_per_step: 0.0625, lr: 1.0e-3, gamma: 0.95, tau: 0.02, log_every: 3200}
+
+- algorithms: [masac]
+  envs: [vmas/*, pettingzoo/mpe/*]
+  settings: {alpha: 0.01}
+
+- algorithms: [idqn, vdn, qmix]
+  envs: [probe/TwoStep]
+  settings: {steps: 6000, num_envs: 16, hidden: [32], warmup_steps: 200, updates_per_step: 0.125, lr: 3.0e-3, epsilon_end: 1}
+
+- algorithms: [alphazero]
+  envs: [native/TicTacToe, native/ConnectFour]
+  settings: {value_range: [-1, 1], num_envs: 256, log_every: 4096, eval_episodes: 100}

@@ -1,0 +1,46 @@
+"""The multi-agent algorithms, with random play beside them on each task."""
+
+from pathlib import Path
+
+from . import Row
+
+NAVIGATION = {"env_options": {"n_agents": 3, "collisions": False}}
+DISCRETE = {"env_options": NAVIGATION["env_options"] | {"continuous_actions": False}}
+LISTENER = "pettingzoo/mpe/simple_speaker_listener-v4"
+SELF_PLAY = {"num_envs": 64, "hidden": [64, 64], "lr": 2e-3}
+
+
+def random_return(row: Row, seed: int, folder: Path) -> float:
+    import rl_envs
+    from rl_collectors import evaluate
+
+    with rl_envs.make(row.env, num_envs=row.episodes, **row.settings.get("env_options", {})) as env:
+        return evaluate(env, None, row.episodes, seed).mean_return
+
+
+def random_play(env: str, target: float, settings: dict, variant: str = "", episodes: int = 32) -> Row:
+    return Row("random", env, 0, target, settings, variant, True, episodes=episodes, measure=random_return)
+
+
+ROWS = [
+    random_play("vmas/navigation", 6, NAVIGATION),
+    *(Row(name, "vmas/navigation", 40_000, 6, NAVIGATION, episodes=32) for name in ("ippo", "mappo")),
+    *(
+        Row(name, "vmas/navigation", 16_000, 6, NAVIGATION, episodes=32)
+        for name in ("iddpg", "maddpg", "matd3", "masac")
+    ),
+    random_play("vmas/navigation", 6, DISCRETE, "discrete"),
+    *(
+        Row(name, "vmas/navigation", 24_000, 6, DISCRETE, "discrete", episodes=32)
+        for name in ("idqn", "vdn", "qmix")
+    ),
+    Row("qmix", "probe/TwoStep", 6000, 8, episodes=1),
+    Row("vdn", "probe/TwoStep", 6000, 8, control=True, episodes=1),
+    # From each seat in turn against a random player, so random play scores 0 by symmetry.
+    Row("ippo", "native/TicTacToe", 100_000, 0.6, SELF_PLAY | {"rollout_steps": 32}, episodes=400),
+    Row("idqn", "native/TicTacToe", 60_000, 0.6, SELF_PLAY | {"updates_per_step": 1 / 32}, episodes=400),
+    # A listener that ignores the speaker can only go to the middle of the landmarks.
+    random_play(LISTENER, -30, {}, episodes=100),
+    Row("mappo", LISTENER, 80_000, -30, {"entropy_coef": 0.01}, episodes=100),
+    Row("maddpg", LISTENER, 32_000, -30, {"updates_per_step": 0.125, "lr": 3e-3}, episodes=100),
+]
