@@ -1,16 +1,35 @@
-"""Token-level losses for post-training language models."""
+"""Post-training of language models: models, log-probabilities and token-level losses.
 
-from .log_probs import token_log_probs
-from .losses import PolicyLoss, dpo_loss, kl_estimate, sft_loss
-from .masks import attention_mask, completion_mask, position_ids
+The subpackages are `conversations`, `engines`, `tasks` and `tools`.
+"""
+
+from .losses import PolicyLoss, dpo_loss, kl_estimate, minor_sft_loss, preference_loss, sft_loss
+from .masks import pad, padding_mask
+from .models import add_lora, load_model, load_tokenizer, merged_weights
+from .prefix_tree import micro_batches
+from .scoring import hidden_states, predicting_states, sequence_log_probs
+from .values import ActionValueHead, ValueHead, ilql_loss, token_gae, value_loss
 
 __all__ = [
+    "ActionValueHead",
     "PolicyLoss",
-    "attention_mask",
-    "completion_mask",
+    "ValueHead",
+    "add_lora",
     "dpo_loss",
+    "hidden_states",
+    "ilql_loss",
     "kl_estimate",
-    "position_ids",
+    "load_model",
+    "load_tokenizer",
+    "merged_weights",
+    "micro_batches",
+    "minor_sft_loss",
+    "pad",
+    "padding_mask",
+    "predicting_states",
+    "preference_loss",
+    "sequence_log_probs",
     "sft_loss",
-    "token_log_probs",
+    "token_gae",
+    "value_loss",
 ]

@@ -10,37 +10,34 @@ from torch.utils.checkpoint import checkpoint
 def token_log_probs(
     hidden: Tensor,
     tokens: Tensor,
-    mask: Tensor | None = None,
     *,
-    head: Callable[[Tensor], Tensor] | None = None,
+    head: Callable[[Tensor], Tensor],
     temperature: float = 1.0,
     chunk_size: int = 256,
 ) -> Tensor:
-    """The log-probability of `tokens[..., t]` under `head(hidden[..., t, :]) / temperature`.
+    """The log-probability of `tokens[i]` under `head(hidden[i]) / temperature`, in float32 or wider.
 
-    `hidden[..., t, :]` is the state that predicts that token: the model's output one position earlier.
-    Without `head` it is the logits. Only positions where `mask` is true are computed; the others give 0.
-    At most `chunk_size` rows of logits exist at a time, in the backward pass too, in float32 or wider.
+    At most `chunk_size` rows of logits exist at a time, in the backward pass too.
     """
-    mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask.bool()
-    if not hidden.shape[:-1] == tokens.shape == mask.shape:
+    if hidden.shape[:-1] != tokens.shape or tokens.ndim != 1:
         raise ValueError(
-            f"Found hidden {list(hidden.shape)}, tokens {list(tokens.shape)} and mask {list(mask.shape)}, "
-            "but they must agree except for the last dimension of hidden."
+            f"Found hidden {list(hidden.shape)} and tokens {list(tokens.shape)}, "
+            "but need [token, width] and [token]."
         )
     if temperature <= 0 or chunk_size < 1:
         raise ValueError(f"Found {temperature=} and {chunk_size=}, but both must be positive.")
 
     def score(rows: Tensor, targets: Tensor) -> Tensor:
-        logits = rows if head is None else head(rows)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = widened(head(rows))
         if temperature != 1:
             logits = logits / temperature
         return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
-    chunks = list(zip(hidden[mask].split(chunk_size), tokens[mask].long().split(chunk_size), strict=True))
-    if len(chunks) > 1 and torch.is_grad_enabled():
-        scores = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
-    else:
-        scores = torch.cat([score(*chunk) for chunk in chunks])
-    return scores.new_zeros(mask.shape).masked_scatter(mask, scores)
+    *earlier, last = zip(hidden.split(chunk_size), tokens.split(chunk_size), strict=True)
+    # The last chunk is the first that the backward pass needs, so it alone keeps its logits.
+    return torch.cat([*(checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier), score(*last)])
+
+
+def widened(values: Tensor) -> Tensor:
+    """In float32 at least: half precision is too coarse for a softmax or a regression."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))

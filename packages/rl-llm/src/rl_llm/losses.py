@@ -55,6 +55,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "cispo": {"surrogate": "cispo", "clip_low": 1.0, "clip_high": 4.0, "average": "token"},
     "gspo": {"ratio": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
     "dr-grpo": {"average": "constant", "scale_advantages": False},
+    "rloo": {"average": "constant", "scale_advantages": False, "leave_one_out": True},
 }
 
 
@@ -74,12 +75,16 @@ class PolicyLoss:
     kl_coef: float = 0.0
     kl_estimator: Estimator = "k3"
     scale_advantages: bool = True
+    leave_one_out: bool = False
+    """Whether a sample's baseline is the mean of the others in its group."""
+    max_correction: float = 2.0
+    """The cap on a token's weight, which makes up for an engine that sampled from another distribution."""
 
     def __post_init__(self) -> None:
         choices = {"surrogate": Surrogate, "ratio": Ratio, "average": Average, "kl_estimator": Estimator}
         for name, literal in choices.items():
             _require_choice(name, getattr(self, name), get_args(literal))
-        for name in ("clip_low", "clip_high", "kl_coef"):
+        for name in ("clip_low", "clip_high", "kl_coef", "max_correction"):
             if getattr(self, name) < 0:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must not be negative.")
         if self.average == "constant" and (self.max_length is None or self.max_length < 1):
@@ -87,13 +92,13 @@ class PolicyLoss:
 
     @classmethod
     def named(cls, name: str, **options: Any) -> "PolicyLoss":
-        """The settings of grpo, dapo, cispo, gspo or dr-grpo, with `options` on top."""
+        """The settings of grpo, dapo, cispo, gspo, dr-grpo or rloo, with `options` on top."""
         _require_choice("variant", name, _VARIANTS)
         return cls(**{**_VARIANTS[name], **options})
 
     def advantages(self, rewards: Tensor) -> Tensor:
         """`[prompt, sample]` advantages. A NaN reward is missing, and is left out of its group."""
-        return group_advantage(rewards, scale=self.scale_advantages)
+        return group_advantage(rewards, scale=self.scale_advantages, leave_one_out=self.leave_one_out)
 
     def normalizer(self, mask: Tensor) -> Tensor:
         """What the loss is divided by. It adds up over micro-batches and ranks."""
@@ -109,10 +114,16 @@ class PolicyLoss:
         mask: Tensor,
         *,
         old_log_probs: Tensor | None = None,
+        engine_log_probs: Tensor | None = None,
         reference_log_probs: Tensor | None = None,
         normalizer: Tensor | float | None = None,
     ) -> LossOutput:
-        """`advantages` are per sequence or per token. Without `old_log_probs`, every ratio is exactly 1."""
+        """`advantages` are per sequence or per token.
+
+        `old_log_probs` are the learner's own before its first step on this batch; without them every ratio is
+        exactly 1. `engine_log_probs` are those of the sampling distribution, which may differ through
+        precision, stale weights, top-k or top-p. They weight each token, and never enter the clipped ratio.
+        """
         if self.kl_coef and reference_log_probs is None:
             raise ValueError(f"kl_coef is {self.kl_coef}, but no reference_log_probs were given.")
         if advantages.shape == mask.shape[:-1]:
@@ -127,11 +138,13 @@ class PolicyLoss:
             # The sequence's value with each token's own gradient, which also suits per-token advantages.
             log_ratio = log_ratio.detach().sum(-1, keepdim=True) / lengths + (new - new.detach())
         loss, clipped = self._surrogate(new, log_ratio, advantages)
+        if engine_log_probs is not None:
+            (sampled,) = _select(mask, engine_log_probs=engine_log_probs)
+            loss = loss * importance_ratio(old - sampled).clamp(max=self.max_correction)
         terms = {"clip_fraction": clipped}
         if reference_log_probs is not None:
-            terms["kl"] = kl_estimate(
-                new, *_select(mask, reference_log_probs=reference_log_probs), self.kl_estimator
-            )
+            (reference,) = _select(mask, reference_log_probs=reference_log_probs)
+            terms["kl"] = kl_estimate(new, reference, self.kl_estimator)
             if self.kl_coef:
                 loss = loss + self.kl_coef * terms["kl"]
         divisor = self.normalizer(mask) if normalizer is None else normalizer
@@ -155,11 +168,70 @@ class PolicyLoss:
         return loss, (held != ratio).to(ratio.dtype)
 
 
-def sft_loss(log_probs: Tensor, mask: Tensor, *, normalizer: Tensor | float | None = None) -> LossOutput:
-    """The mean negative log-probability of the masked tokens. The normaliser is their number."""
+def sft_loss(
+    log_probs: Tensor,
+    mask: Tensor,
+    *,
+    reference_log_probs: Tensor | None = None,
+    kl_coef: float = 0.0,
+    normalizer: Tensor | float | None = None,
+) -> LossOutput:
+    """The mean negative log-probability of the masked tokens. The normaliser is their number.
+
+    With `reference_log_probs`, `kl_coef` weights the k3 penalty for moving away from them.
+    """
+    if kl_coef and reference_log_probs is None:
+        raise ValueError(f"kl_coef is {kl_coef}, but no reference_log_probs were given.")
     (log_probs,) = _select(mask, log_probs=log_probs)
-    loss = _divide(-log_probs.sum(), mask.count_nonzero() if normalizer is None else normalizer)
+    tokens = mask.count_nonzero() if normalizer is None else normalizer
+    loss = _divide(-log_probs.sum(), tokens)
+    metrics = {"sft_loss": loss.detach()}
+    if reference_log_probs is not None:
+        (reference,) = _select(mask, reference_log_probs=reference_log_probs)
+        kl = _divide(kl_estimate(log_probs, reference).sum(), tokens)
+        loss, metrics["kl"] = loss + kl_coef * kl, kl.detach()
+    return LossOutput(loss, metrics)
+
+
+def minor_sft_loss(
+    log_probs: Tensor,
+    reference_log_probs: Tensor,
+    mask: Tensor,
+    *,
+    beta: float = 0.1,
+    normalizer: Tensor | float | None = None,
+) -> LossOutput:
+    """Minor SFT (Xie et al., 2024): a sequence's weight fades as it becomes likelier than at the reference.
+
+    The normaliser is the number of sequences.
+    """
+    new, reference = _select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
+    present = mask.any(-1)
+    per_sequence = torch.where(present, -F.logsigmoid(beta * (new - reference).sum(-1)), 0.0)
+    loss = _divide(per_sequence.sum(), present.sum() if normalizer is None else normalizer)
     return LossOutput(loss, {"sft_loss": loss.detach()})
+
+
+def preference_loss(
+    scores: Tensor,
+    *,
+    label_smoothing: float = 0.0,
+    center_coef: float = 0.0,
+    normalizer: Tensor | float | None = None,
+) -> LossOutput:
+    """The Bradley-Terry loss on `[pair, 2]` scores, the chosen one first. The normaliser counts pairs.
+
+    `label_smoothing` is the chance that a preference is wrong. `center_coef` pulls each pair's sum to 0.
+    """
+    if scores.ndim != 2 or scores.shape[1] != 2:
+        raise ValueError(f"scores has shape {list(scores.shape)}, but needs [pair, 2].")
+    margin = scores[:, 0] - scores[:, 1]
+    per_pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
+    per_pair = per_pair + center_coef * scores.sum(-1).square()
+    pairs = len(scores) if normalizer is None else normalizer
+    terms = {"preference_loss": per_pair, "margin": margin, "accuracy": margin > 0}
+    metrics = {name: _divide(term.detach().sum(), pairs) for name, term in terms.items()}
+    return LossOutput(_divide(per_pair.sum(), pairs), metrics)
 
 
 def dpo_loss(
@@ -171,19 +243,9 @@ def dpo_loss(
     label_smoothing: float = 0.0,
     normalizer: Tensor | float | None = None,
 ) -> LossOutput:
-    """Direct preference optimisation (Rafailov et al., 2023) on `[pair, 2, token]`, the chosen one first.
-
-    The normaliser is the number of pairs. `label_smoothing` is the chance that a preference is wrong.
-    """
+    """Direct preference optimisation (Rafailov et al., 2023) on `[pair, 2, token]`, the chosen one first."""
     if mask.ndim != 3 or mask.shape[1] != 2:
         raise ValueError(f"mask has shape {list(mask.shape)}, but needs [pair, 2, token].")
     new, reference = _select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
-    chosen, rejected = (beta * (new - reference).sum(-1)).unbind(-1)
-    margin = chosen - rejected
-    per_pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
-    pairs = len(mask) if normalizer is None else normalizer
-    loss = _divide(per_pair.sum(), pairs)
-    terms = {"margin": margin.detach(), "accuracy": margin > 0}
-    return LossOutput(
-        loss, {"dpo_loss": loss.detach(), **{k: _divide(v.sum(), pairs) for k, v in terms.items()}}
-    )
+    scores = beta * (new - reference).sum(-1)
+    return preference_loss(scores, label_smoothing=label_smoothing, normalizer=normalizer)

@@ -1,0 +1,21 @@
+"""Generation and scoring behind one interface, and ways to send an engine new weights."""
+
+from .batching import BatchingEngine
+from .engine import Completion, Completions, Engine, Sampling
+from .replicas import Replicas
+from .transformers import TransformersEngine
+from .vllm import VLLMEngine
+from .weight_sync import WeightBroadcast, WeightFiles
+
+__all__ = [
+    "BatchingEngine",
+    "Completion",
+    "Completions",
+    "Engine",
+    "Replicas",
+    "Sampling",
+    "TransformersEngine",
+    "VLLMEngine",
+    "WeightBroadcast",
+    "WeightFiles",
+]

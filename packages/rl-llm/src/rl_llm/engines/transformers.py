@@ -1,0 +1,166 @@
+"""Generation with a transformers model. Samples share one row of the cache until they differ."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..log_probs import widened
+from ..masks import pad, padding_mask, position_ids
+from ..models import context_length, output_head, shares_prefixes, without_adapter_wrapper
+from ..prefix_tree import common_length, micro_batches
+from ..scoring import sequence_log_probs
+from .engine import Draw, Engine, Sampling, Weights
+
+_SCORED_AT_ONCE = 2048
+
+
+class TransformersEngine(Engine):
+    """Runs `model` itself, not a copy, so a learner that trains it needs no weight sync.
+
+    At most `batch_size` sequences are generated at a time. `autocast` is the dtype for mixed precision.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, *, batch_size: int = 256, autocast: torch.dtype | None = None
+    ) -> None:
+        if batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}, but must be at least 1.")
+        self.model, self._batch_size, self._dtype = without_adapter_wrapper(model), batch_size, autocast
+        super().__init__(tokenizer, context_length(self.model))
+
+    @torch.no_grad()
+    def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]:
+        generator = None
+        if sampling.seed is not None:
+            generator = torch.Generator(self.model.device).manual_seed(sampling.seed)
+        with self._autocast():
+            return [
+                draw for batch in self._batches(prompts) for draw in self._draw(batch, sampling, generator)
+            ]
+
+    def _draw(self, prompts: list[list[int]], sampling: Sampling, generator: Any) -> list[Draw]:
+        device, head = self.model.device, output_head(self.model)
+        decoder = _Decoder(self.model, prompts, sampling.max_new_tokens)
+        live, rows = torch.arange(len(prompts), device=device), decoder.prompt_rows
+        stop = torch.tensor(sampling.stop or (), dtype=torch.long, device=device)
+        draws: list[Draw] = [([], []) for _ in prompts]
+        for remaining in reversed(range(sampling.max_new_tokens)):
+            log_probs = _distribution(head(decoder.hidden), sampling)
+            if sampling.temperature:
+                tokens = _sample(log_probs, rows, generator)
+            else:
+                tokens = log_probs.argmax(-1)[rows]
+            scores = log_probs[rows, tokens]
+            for sample, token, score in zip(live.tolist(), tokens.tolist(), scores.tolist(), strict=True):
+                draws[sample][0].append(token)
+                draws[sample][1].append(score)
+            going = ~torch.isin(tokens, stop)
+            if not remaining or not going.any():
+                break
+            live, size = live[going], log_probs.shape[-1]
+            branches, rows = (rows * size + tokens)[going].unique(return_inverse=True)
+            decoder.extend(branches // size, (branches % size).unsqueeze(1))
+        return draws
+
+    @torch.no_grad()
+    def score_tokens(self, sequences: list[list[int]], starts: list[int]) -> list[list[float]]:
+        tokens = pad(sequences).to(self.model.device)
+        mask = padding_mask(sequences) & (torch.arange(tokens.shape[1]) >= torch.tensor(starts)[:, None])
+        mask, scores = mask.to(tokens.device), torch.zeros(tokens.shape, device=tokens.device)
+        shared = shares_prefixes(self.model, tokens.shape[1])
+        with self._autocast():
+            for part in micro_batches(tokens, mask, _SCORED_AT_ONCE, shared=shared):
+                scores[part] = sequence_log_probs(self.model, tokens[part], mask[part]).float()
+        return [row[wanted].tolist() for row, wanted in zip(scores, mask, strict=True)]
+
+    @torch.no_grad()
+    def next_logits(self, prompts: list[list[int]]) -> Tensor:
+        with self._autocast():
+            decoders = (_Decoder(self.model, batch, 0) for batch in self._batches(prompts))
+            hidden = torch.cat([decoder.hidden[decoder.prompt_rows] for decoder in decoders])
+            return widened(output_head(self.model)(hidden)).log_softmax(-1).cpu()
+
+    @torch.no_grad()
+    def load_weights(self, weights: Weights) -> None:
+        missing = dict(self.model.named_parameters())
+        for name, weight in weights:
+            if name not in missing or missing[name].shape != weight.shape:
+                raise ValueError(f"The model has no parameter {name} of shape {list(weight.shape)} to load.")
+            missing.pop(name).copy_(weight)
+        if missing:
+            raise ValueError(f"The weights lack {next(iter(missing))} and {len(missing) - 1} more.")
+
+    def _batches(self, prompts: list[list[int]]) -> list[list[list[int]]]:
+        return [
+            prompts[start : start + self._batch_size] for start in range(0, len(prompts), self._batch_size)
+        ]
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, self._dtype, enabled=self._dtype is not None)
+
+
+class _Decoder:
+    """A key-value cache with one row for each distinct sequence, and the `hidden` state at each row's end."""
+
+    hidden: Tensor
+
+    def __init__(self, model: Any, prompts: list[list[int]], new_tokens: int) -> None:
+        self._body, self._cache, device = model.base_model, None, model.device
+        # Transformers renamed this argument after the last release that vLLM accepts.
+        renamed = "cache" in inspect.signature(self._body.forward).parameters
+        self._cache_name = "cache" if renamed else "past_key_values"
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        self.prompt_rows = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
+        self._attended = torch.zeros((1, 0), dtype=torch.bool, device=device)
+        shared, first = 0, prompts[0]
+        # What all prompts begin with goes first, which leaves their padding in the middle.
+        if len(distinct) > 1 and shares_prefixes(model, max(map(len, distinct)) + new_tokens):
+            shared = min(common_length(first, prompt[:-1]) for prompt in distinct)
+        if shared:
+            self.extend(torch.tensor([0], device=device), torch.tensor([first[:shared]], device=device))
+        rests = [prompt[shared:] for prompt in distinct]
+        parents = torch.zeros(len(rests), dtype=torch.long, device=device)
+        self.extend(parents, pad(rests, left=True).to(device), padding_mask(rests, left=True).to(device))
+
+    def extend(self, parents: Tensor, tokens: Tensor, real: Tensor | None = None) -> None:
+        """Row `i` becomes the row `parents[i]` followed by `tokens[i]`."""
+        unmoved = parents.equal(torch.arange(len(self._attended), device=parents.device))
+        if self._cache is not None and not unmoved:
+            self._cache.reorder_cache(parents)
+        real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
+        self._attended = torch.cat((self._attended[parents], real), 1)
+        output = self._body(
+            input_ids=tokens,
+            attention_mask=self._attended.long(),
+            position_ids=position_ids(self._attended)[:, -tokens.shape[1] :],
+            use_cache=True,
+            **{self._cache_name: self._cache},
+        )
+        self.hidden, self._cache = output[0][:, -1], output[self._cache_name]
+
+
+def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Log-probabilities after temperature, top-k and top-p, in that order."""
+    logits = widened(logits)
+    if not sampling.temperature:
+        return logits.log_softmax(-1)
+    logits = logits / sampling.temperature
+    if sampling.top_k is not None and sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        probabilities, order = logits.softmax(-1).sort(descending=True)
+        beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits.log_softmax(-1)
+
+
+def _sample(log_probs: Tensor, rows: Tensor, generator: torch.Generator | None) -> Tensor:
+    """A token from each of `rows`, for one random number. `torch.multinomial` draws one for every token."""
+    cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+    if not cumulative[:, -1].isfinite().all():
+        raise ValueError("The model's logits are not finite, so nothing can be sampled.")
+    cumulative = cumulative[rows]
+    shares = torch.rand((len(rows), 1), generator=generator, device=rows.device, dtype=torch.float64)
+    return torch.searchsorted(cumulative, shares * cumulative[:, -1:], right=True).squeeze(1)

@@ -1,0 +1,77 @@
+"""Generation with vLLM, in this process."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..conversations.rows import require
+from ..models import load_tokenizer
+from .engine import Draw, Engine, Sampling, Weights
+
+
+class VLLMEngine(Engine):
+    """`model` is a hub name or a folder of whole weights. `options` go to `vllm.LLM`."""
+
+    def __init__(self, model: str, tokenizer: Any = None, **options: Any) -> None:
+        # Weights are handed over as tensors, which needs vLLM's core in this process.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        # Otherwise vLLM reports usage to its makers, and finds its address by routing to a public one.
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        self._vllm = require("vllm")
+        fixed = {"logprobs_mode": "processed_logprobs", "generation_config": "vllm", "max_logprobs": -1}
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            options.setdefault("distributed_executor_backend", "external_launcher")
+        # vLLM seeds the global generators.
+        with torch.random.fork_rng(devices=[]):
+            self._llm = self._vllm.LLM(model, **{"seed": 0, **options, **fixed})
+        max_length = self._llm.llm_engine.model_config.max_model_len
+        super().__init__(load_tokenizer(model) if tokenizer is None else tokenizer, max_length)
+
+    def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]:
+        generator = None if sampling.seed is None else torch.Generator().manual_seed(sampling.seed)
+        # A seed each: with one seed, the samples of a prompt would all be the same.
+        seeds = torch.randint(2**62, (len(prompts),), generator=generator).tolist()
+        settings = {
+            "max_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or 0,
+            "top_p": sampling.top_p,
+            "stop_token_ids": list(sampling.stop or ()),
+            "ignore_eos": True,
+            "logprobs": 0,
+        }
+        results = self._run(prompts, [{**settings, "seed": seed} for seed in seeds])
+        outputs = [result.outputs[0] for result in results]
+        return [(list(out.token_ids), _chosen(out.token_ids, out.logprobs)) for out in outputs]
+
+    def score_tokens(self, sequences: list[list[int]], starts: list[int]) -> list[list[float]]:
+        results = self._run(sequences, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(sequences))
+        return [
+            _chosen(sequence[start:], result.prompt_logprobs[start:])
+            for sequence, start, result in zip(sequences, starts, results, strict=True)
+        ]
+
+    def next_logits(self, prompts: list[list[int]]) -> Tensor:
+        results = self._run(prompts, [{"max_tokens": 1, "temperature": 0, "logprobs": -1}] * len(prompts))
+        tables = [result.outputs[0].logprobs[0] for result in results]
+        return torch.tensor([[table[token].logprob for token in range(len(table))] for table in tables])
+
+    def load_weights(self, weights: Weights) -> None:
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds states of the old weights.")
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def _run(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> list[Any]:
+        parameters = [self._vllm.SamplingParams(detokenize=False, **each) for each in settings]
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return self._llm.generate(inputs, parameters, use_tqdm=False)
+
+
+def _chosen(tokens: list[int], tables: list[dict[int, Any]]) -> list[float]:
+    return [table[token].logprob for token, table in zip(tokens, tables, strict=True)]
