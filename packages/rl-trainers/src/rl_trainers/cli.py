@@ -124,9 +124,9 @@ def _evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 def _list(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     """List the algorithms."""
     parser.parse_args(arguments)
-    print(f"{'algorithm':<11}{'actions':<10}what it is")
+    print(f"{'algorithm':<18}{'actions':<10}what it is")
     for name, entry in ALGORITHMS.items():
-        print(f"{name:<11}{entry.actions:<10}{entry.summary}")
+        print(f"{name:<18}{entry.actions:<10}{entry.summary}")
     print("\n`bounded` covers discrete, bounded continuous and hybrid actions.")
 
 

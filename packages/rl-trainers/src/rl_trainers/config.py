@@ -3,13 +3,16 @@
 A config is a frozen dataclass that validates itself. The string under a field is its line in `--help`.
 """
 
+import ast
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import field
+from dataclasses import field, is_dataclass
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
-from pydantic.dataclasses import dataclass
+from pydantic.dataclasses import dataclass, is_pydantic_dataclass
 
 
 def _number(value: Any) -> Any:
@@ -80,7 +83,21 @@ def describe(config_type: type[Config]) -> dict[str, tuple[Any, str]]:
     """Each setting's field and help line. A field that only changes a default keeps its parent's line."""
     described: dict[str, tuple[Any, str]] = {}
     for cls in reversed(config_type.__mro__):
+        if is_dataclass(cls) and not is_pydantic_dataclass(cls):
+            described |= {name: (None, text) for name, text in _field_docstrings(cls).items()}
         for name, info in vars(cls).get("__pydantic_fields__", {}).items():
             inherited = described.get(name, (None, ""))[1]
             described[name] = (info, info.description or inherited)
     return described
+
+
+def _field_docstrings(cls: type) -> dict[str, str]:
+    """Pydantic does not read those of a plain dataclass, such as a lower layer's that a config inherits."""
+    statements: Any = ast.parse(inspect.getsource(cls)).body[0]
+    return {
+        declaration.target.id: text.value.value
+        for declaration, text in pairwise(statements.body)
+        if isinstance(declaration, ast.AnnAssign) and isinstance(declaration.target, ast.Name)
+        if isinstance(text, ast.Expr) and isinstance(text.value, ast.Constant)
+        if isinstance(text.value.value, str)
+    }

@@ -57,8 +57,10 @@ def _value(name: str, words: list[str], annotation: Any) -> Any:
             return True
         raise RunError(f"{_flag(name)} needs a value.")
     text = " ".join(words)
-    if annotation is str:
+    if annotation is str or (annotation == str | None and text != "null"):
         return text
+    if annotation == tuple[str, ...] and any(":" in word for word in words) and not text.startswith("["):
+        return words  # such as `browser:a.org,b.org`, where commas and spaces belong to the item
     if get_origin(annotation) is tuple and not text.startswith("["):
         text = f"[{', '.join(text.replace(',', ' ').split())}]"
     return parse_yaml(text, _flag(name))

@@ -32,6 +32,26 @@ ALGORITHMS = {
     "redq": Entry("REDQ", "bounded", "SAC with a large critic ensemble and many updates per step"),
     "crossq": Entry("CrossQ", "bounded", "SAC with batch renormalisation instead of target networks"),
     "tqc": Entry("TQC", "bounded", "SAC with truncated quantile critics"),
+    "dreamer": Entry("Dreamer", "bounded", "DreamerV3: learning in a world model", "world_models.dreamer"),
+    "ippo": Entry("IPPO", "any", "PPO for each of several agents, or in self-play", "multi_agent.ppo"),
+    "mappo": Entry("MAPPO", "any", "Multi-agent PPO with centralised critics", "multi_agent.ppo"),
+    "iddpg": Entry("IDDPG", "bounded", "DDPG for each of several agents", "multi_agent.actor_critic"),
+    "maddpg": Entry("MADDPG", "bounded", "DDPG with centralised critics", "multi_agent.actor_critic"),
+    "matd3": Entry("MATD3", "bounded", "TD3 with centralised critics", "multi_agent.actor_critic"),
+    "masac": Entry("MASAC", "bounded", "SAC with centralised critics", "multi_agent.actor_critic"),
+    "idqn": Entry("IDQN", "discrete", "Independent Q-learning for several agents", "multi_agent.q_learning"),
+    "vdn": Entry("VDN", "discrete", "A team's value as the sum of its agents'", "multi_agent.q_learning"),
+    "qmix": Entry("QMIX", "discrete", "A team's value as a learned monotonic mix", "multi_agent.q_learning"),
+    "alphazero": Entry("AlphaZero", "discrete", "Tree search and self-play, in native envs"),
+    "grpo": Entry("GRPO", "text", "Group relative policy optimisation and its variants", "language.grpo"),
+    "token-ppo": Entry("TokenPPO", "text", "PPO on tokens, with a value head", "language.token_ppo"),
+    "expert-iteration": Entry(
+        "ExpertIteration", "text", "Sample, keep the best and imitate it", "language.expert_iteration"
+    ),
+    "sft": Entry("SFT", "text", "Supervised fine-tuning on demonstrations", "language.sft"),
+    "dpo": Entry("DPO", "text", "Direct preference optimisation", "language.dpo"),
+    "reward-model": Entry("RewardModel", "text", "A reward model from preferences", "language.reward_model"),
+    "ilql": Entry("ILQL", "text", "Offline Q-learning from replies with rewards", "language.ilql"),
 }
 
 

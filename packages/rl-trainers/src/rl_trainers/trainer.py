@@ -36,7 +36,7 @@ class Trainer:
         self._tally = Tally()
         self._leading = learners.rank() == 0
         self._callbacks: list[Callback] = []
-        self._stopping = False
+        self._stopping = self._created = False
         self._randomness = Randomness(config.seed, config.device)
         with self._own_torch():
             self.algorithm = registry.find(name)(config)
@@ -62,7 +62,7 @@ class Trainer:
         title = "-".join(filter(None, [algorithm, getattr(resolved, "env", None)]))
         text = settings.to_yaml(algorithm, resolved)
         path = RunFolder.create(Path(out) if out else None, title, text).path if trainer._leading else Path()
-        trainer._folder = RunFolder(learners.gather(path)[0])
+        trainer._folder, trainer._created = RunFolder(learners.gather(path)[0]), True
         return trainer
 
     @classmethod
@@ -135,6 +135,7 @@ class Trainer:
         with ExitStack() as stack:
             if self._leading:
                 stack.enter_context(self._folder.locked())
+                stack.enter_context(self._discarding_false_start())
             stack.enter_context(self._own_torch())
             source = stack.enter_context(closing(self.algorithm.source()))
             self._resume(source)
@@ -143,6 +144,8 @@ class Trainer:
             stack.callback(self._tell, "on_end")
             self._tell("on_start")
             self._loop(source, total, signals, report)
+            if self._leading:
+                self.algorithm.publish(self.path)
         if signals:
             resume = f"rl resume {shlex.quote(str(self.path))}"
             raise Interrupted(f"Saved a checkpoint at step {self.steps:,}. To go on: {resume}", signals[0])
@@ -191,6 +194,8 @@ class Trainer:
         tally.seconds["sample"] += getattr(source, "sample_seconds", 0.0)
         tally.steps = learners.gather(source.steps)[0]
         tally.add_episodes(source.finished)
+        for report in getattr(source, "reports", ()):
+            tally.add(report)
 
     def _evaluation(self) -> dict[str, float]:
         score, tally, target = statistics.fmean(self.evaluate()), self._tally, self.config.target_return
@@ -265,6 +270,17 @@ class Trainer:
             raise RunError(f"{file} does not fit {self._folder.config}. Was that edited? {error}") from None
         self._tally.load_state_dict(state["tally"])
         self._randomness.load_state_dict(state["randomness"])
+
+    @contextmanager
+    def _discarding_false_start(self) -> Iterator[None]:
+        """A new run that cannot take its first step leaves its name free for the corrected command."""
+        created, self._created = self._created, False
+        try:
+            yield
+        except RunError as error:
+            if created and not self.steps and not isinstance(error, NotFinite):
+                self._folder.discard_if_untrained()
+            raise
 
     @contextmanager
     def _own_torch(self) -> Iterator[None]:

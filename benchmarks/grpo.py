@@ -1,0 +1,140 @@
+"""One GRPO step against TRL's: time and peak memory, each contender in a process of its own.
+
+    python benchmarks/grpo.py [--steps N] [--threads N] [--model NAME]
+
+Both train all weights with AdamW in float32 on the same prompts and reward: 4 prompts x 8 samples, 16 new
+tokens, no KL term and no gradient checkpointing. The first step is not timed, and neither side's figures
+include saving the result. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 16, 1e-6
+SPEED_TARGET, MEMORY_TARGET = 2.5, 0.6
+# With the chat template a prompt has about 64 tokens, four fifths of a sequence.
+TASK_OPTIONS = {
+    "template": "What is {expression}? Work it out in your head, do not explain the steps that you took, "
+    "and give the result as a number."
+}
+
+
+class Record:
+    """When each step ended, and the process's peak memory by then."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+        self.gigabytes = 0.0
+        self.trained: list[float] = []
+
+    def step_ended(self, trained_share: float = 1.0) -> None:
+        self.ends.append(time.perf_counter())
+        self.trained.append(trained_share)
+        unit = 1 if sys.platform == "darwin" else 1024
+        self.gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+    @property
+    def seconds(self) -> float:
+        return (self.ends[-1] - self.ends[0]) / (len(self.ends) - 1)
+
+
+def ours(options: argparse.Namespace, folder: str, skip: bool) -> Record:
+    from rl_trainers import Callback, Trainer
+
+    record = Record()
+
+    class Clock(Callback):
+        def on_log(self, trainer: Trainer, row: Any) -> None:
+            record.step_ended(row["trained_share"])
+
+    task = {"task": "arithmetic", "task_options": TASK_OPTIONS, "max_new_tokens": NEW_TOKENS}
+    update = {"lr": LR, "lora_rank": 0, "optimizer": "adamw", "optimizer_options": {"weight_decay": 0.0}}
+    sizes = {"batch_size": PROMPTS, "samples": SAMPLES, "steps": options.steps + 1}
+    settings = task | update | sizes | {"model": options.model, "threads": options.threads}
+    Trainer.create("grpo", out=folder, skip_no_signal=skip, **settings).run(quiet=True, callbacks=[Clock()])
+    return record
+
+
+def theirs(options: argparse.Namespace, folder: str) -> Record:
+    import torch
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from rl_llm.tasks import make_task
+
+    torch.set_num_threads(options.threads)
+    record, task = Record(), make_task("arithmetic", **TASK_OPTIONS)
+    prompts = task.batch(0, PROMPTS * (options.steps + 1))
+    rows = Dataset.from_list([{"prompt": each.messages, "answer": each.data["answer"]} for each in prompts])
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            record.step_ended()
+
+    def reward(completions: list[Any], answer: list[int], **_: Any) -> list[float]:
+        return [
+            task.reward(reply[0]["content"], right) for reply, right in zip(completions, answer, strict=True)
+        ]
+
+    config = GRPOConfig(
+        output_dir=folder,
+        max_steps=options.steps + 1,
+        per_device_train_batch_size=PROMPTS * SAMPLES,
+        num_generations=SAMPLES,
+        max_completion_length=NEW_TOKENS,
+        learning_rate=LR,
+        beta=0.0,
+        loss_type="grpo",
+        shuffle_dataset=False,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": "float32"},
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = GRPOTrainer(options.model, reward, config, train_dataset=rows, callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return record
+
+
+def alone(contender: Any, options: argparse.Namespace, *arguments: Any) -> Record:
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(contender, options, folder, *arguments).result()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS=str(options.threads), HF_HUB_DISABLE_TELEMETRY="1")
+    peer, met = alone(theirs, options), True
+    print(f"| | Seconds a step | Speed | Peak GB | Memory | Episodes trained on |\n{'| --- ' * 6}|")
+    print(f"| TRL | {peer.seconds:.1f} | 1x | {peer.gigabytes:.1f} | 100% | 100% |", flush=True)
+    for name, skip in {"without skipping": False, "with skipping": True}.items():
+        record = alone(ours, options, skip)
+        speed, memory = peer.seconds / record.seconds, record.gigabytes / peer.gigabytes
+        figures = f"{record.seconds:.1f} | {speed:.1f}x | {record.gigabytes:.1f} | {memory:.0%}"
+        print(
+            f"| rl train grpo, {name} | {figures} | {statistics.fmean(record.trained[1:]):.0%} |", flush=True
+        )
+        met &= speed >= SPEED_TARGET and memory <= MEMORY_TARGET
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
