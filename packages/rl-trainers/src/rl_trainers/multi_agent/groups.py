@@ -30,7 +30,7 @@ def unfold(value: Any, agents: int, dims: int) -> Any:
     """The inverse of `fold`."""
 
     def apart(leaf: Tensor) -> Tensor:
-        leaf = leaf.view(-1, agents, *leaf.shape[1:]) if leaf.ndim == 1 else leaf.unflatten(0, (-1, agents))
+        leaf = leaf.unflatten(0, (-1, agents))
         return leaf if dims == 1 else leaf.movedim(1, dims)
 
     return map_leaves(apart, value)

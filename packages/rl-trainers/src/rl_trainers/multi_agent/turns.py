@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _SHOWN = ("observation", "action_mask")
 _KEPT = (*_SHOWN, "action", "draw", "log_prob", "memory")
+_ENDING = (*_SHOWN, "player", "terminated", "truncated", "done")
 
 
 def _where(condition: Tensor, chosen: Any, otherwise: Any) -> Any:
@@ -99,14 +100,11 @@ class Turns(Layout):
         began, envs = began.gather(-1, closed), torch.arange(len(env_id), device=env_id.device).view(-1, 1, 1)
         mask, player = began >= 0, torch.arange(self._players).to(env_id).view(1, -1, 1).expand_as(began)
         turns = take(turns, (envs, began.clamp(min=0)))
-        ending = take(
-            _select(outcome, (*_SHOWN, "player", "terminated", "truncated", "done")), (envs, closed)
-        )
+        ending = take(_select(outcome, _ENDING), (envs, closed))
         # A game's last observation is one player's. If time ran out, the others bootstrap from their last.
         shown = _where(ending.pop("player") == player, _select(ending, _SHOWN), _select(turns, _SHOWN))
-        turns["next"] |= (
-            ending | shown | {"reward": torch.where(mask, earned.gather(-1, closed), 0.0).float()}
-        )
+        reward = torch.where(mask, earned.gather(-1, closed), 0.0).float()
+        turns["next"] |= ending | shown | {"reward": reward}
         streams = env_id.view(-1, 1, 1) * self._players + player
         turns |= {"is_init": turns["is_init"] & mask, "mask": mask, "player": player, "env_id": streams}
         return to_tensordict(map_leaves(lambda leaf: leaf.flatten(0, 1), turns), mask.flatten(0, 1).shape)
@@ -122,11 +120,8 @@ class Turns(Layout):
         columns = steps["env_id"][:, 0], steps["is_init"], steps["player"], outcome["player"], outcome["done"]
         env_id, is_init, mover, following, done, rewards = (x.numpy(force=True) for x in (*columns, reward))
         envs, seats, length = np.arange(len(env_id)), np.arange(self._players), mover.shape[1]
-        opened, moved, earned = (
-            np.where(self._open[env_id], seats, -1),
-            self._moved[env_id],
-            self._earned[env_id],
-        )
+        opened = np.where(self._open[env_id], seats, -1)
+        moved, earned = self._moved[env_id], self._earned[env_id]
         first = np.empty_like(is_init)
         began, totals = np.empty((*opened.shape, length), np.int64), np.empty((*opened.shape, length))
         for time in range(length):
