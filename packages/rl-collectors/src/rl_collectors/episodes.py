@@ -1,6 +1,5 @@
 """Rollouts cut at episode borders."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,54 +43,65 @@ def truncate(steps: TensorDictBase, where: Tensor) -> None:
 
 
 class EpisodeGatherer:
-    """Joins the pieces of episodes across rollouts, and hands out those that have ended."""
+    """Joins the pieces of episodes across rollouts, and hands out those that have ended.
+
+    Each waiting step is labelled with its episode's number, so that data moves only once, in `take`.
+    """
 
     def __init__(self) -> None:
-        self.open: defaultdict[int, list[TensorDictBase]] = defaultdict(list)
-        self.ended: list[TensorDictBase] = []
+        self._chunks: list[TensorDictBase] = []
+        self._labels: list[int] = []
+        self._lengths: list[int] = []
+        self._open: dict[int, int] = {}
+        self._ended: list[int] = []
         self.ended_frames = 0
 
     def add(self, rollout: TensorDictBase) -> None:
         ids, fresh = rollout["env_id"][:, 0].tolist(), rollout["is_init"][:, 0].tolist()
-        borders: defaultdict[int, list[int]] = defaultdict(list)
-        for row, time in rollout["next", "done"].nonzero().tolist():
-            borders[row].append(time + 1)
-        for row, steps in enumerate(rollout.unbind(0)):
-            pieces, start = self.open[ids[row]], 0
-            if pieces and fresh[row]:  # The env was restarted in the middle of an episode.
-                self._end(pieces)
-            for stop in borders[row]:
-                pieces.append(steps[start:stop])
-                self._end(pieces)
-                start = stop
-            if start < len(steps):
-                pieces.append(steps[start:] if start else steps)
+        for env_id, restarted, row in zip(ids, fresh, rollout["next", "done"].tolist(), strict=True):
+            if restarted and env_id in self._open:
+                self._end(env_id)
+            for done in row:
+                if env_id not in self._open:
+                    self._open[env_id] = len(self._lengths)
+                    self._lengths.append(0)
+                self._labels.append(label := self._open[env_id])
+                self._lengths[label] += 1
+                if done:
+                    self._end(env_id)
+        self._chunks.append(rollout.reshape(-1))
 
-    def _end(self, pieces: list[TensorDictBase]) -> None:
-        episode = TensorDict.cat(pieces)
-        pieces.clear()
-        time = torch.arange(len(episode), device=episode["is_init"].device)
-        truncate(episode, time == len(episode) - 1)
-        self.ended.append(episode)
-        self.ended_frames += len(episode)
+    def _end(self, env_id: int) -> None:
+        self._ended.append(self._open.pop(env_id))
+        self.ended_frames += self._lengths[self._ended[-1]]
 
     def take(self) -> TensorDictBase:
-        """The ended episodes, as padded `[episode, longest]`."""
-        ended, self.ended, self.ended_frames = self.ended, [], 0
-        return split_episodes(TensorDict.cat(ended))
+        """The ended episodes in the order they ended, as padded `[episode, longest]`."""
+        steps, count = TensorDict.cat(self._chunks), len(self._ended)
+        device = steps["is_init"].device
+        # Numbered anew: the ended episodes first, then the open ones.
+        ranked = [*self._ended, *self._open.values()]
+        labels, order = torch.tensor(ranked).argsort()[self._labels].sort(stable=True)
+        lengths = [self._lengths[label] for label in ranked]
+        ended, waiting = order.to(device).tensor_split([self.ended_frames])
+        self._chunks = [steps[waiting]] if len(waiting) else []
+        self._labels, self._lengths = (labels[self.ended_frames :] - count).tolist(), lengths[count:]
+        self._open = {env_id: label for label, env_id in enumerate(self._open)}
+        self._ended, self.ended_frames = [], 0
+        steps, sizes = steps[ended], torch.tensor(lengths[:count], device=device)
+        truncate(steps, torch.zeros_like(ended, dtype=torch.bool).index_fill_(0, sizes.cumsum(0) - 1, True))
+        return _padded(steps, sizes)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "open": {
-                str(env_id): to_tree(TensorDict.cat(pieces)) for env_id, pieces in self.open.items() if pieces
-            },
-            "ended": [to_tree(episode) for episode in self.ended],
+            "steps": [to_tree(TensorDict.cat(self._chunks))] if self._chunks else [],
+            "labels": torch.tensor(self._labels, dtype=torch.int64),
+            "open": [list(pair) for pair in self._open.items()],
+            "ended": list(self._ended),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any], device: torch.device) -> None:
-        self.open.clear()
-        self.open.update(
-            {int(env_id): [from_tree(tree).to(device)] for env_id, tree in saved["open"].items()}
-        )
-        self.ended = [from_tree(tree).to(device) for tree in saved["ended"]]
-        self.ended_frames = sum(map(len, self.ended))
+        self._chunks = [from_tree(tree).to(device) for tree in saved["steps"]]
+        self._labels, self._lengths = saved["labels"].tolist(), saved["labels"].bincount().tolist()
+        self._open, self._ended = dict(saved["open"]), list(saved["ended"])
+        self.ended_frames = sum(self._lengths[label] for label in self._ended)
