@@ -9,24 +9,29 @@ from tensordict import TensorDict
 
 import rl_envs
 import rl_trainers
+from rl_objectives.nn import BatchRenorm
 from rl_trainers.algorithms.on_policy import OnPolicy
 from rl_trainers.algorithms.q_learning import QLearning
 from rl_trainers.networks.actions import JointActions
 
 QUICK = {
     "on-policy": {
-        "num_envs": 32,
-        "rollout_steps": 4,
+        "num_envs": 128,
+        "rollout_steps": 2,
         "steps": 20_000,
-        "lr": 0.01,
+        "lr": 0.03,
         "normalize_rewards": False,
     },
-    "q": {"num_envs": 8, "steps": 2400, "updates_per_step": 0.125, "epsilon_steps": 1000, "lr": 0.005},
-    "actor-critic": {"num_envs": 8, "steps": 2400, "updates_per_step": 0.125, "lr": 0.005, "policy_delay": 1},
+    "q": {"steps": 4000, "epsilon_steps": 1000, "lr": 0.02},
+    "actor-critic": {"steps": 4000, "lr": 0.02, "policy_delay": 1},
 }
-REPLAY = {"warmup_steps": 400, "batch_size": 64, "tau": 0.2, "target_interval": 1}
+REPLAY = {"num_envs": 160, "warmup_steps": 800, "updates_per_step": 1 / 32, "batch_size": 96}
+REPLAY |= {"buffer_size": 10_000, "tau": 0.4, "target_interval": 1}
 OWN = {
-    "ppo": {"steps": 6000, "epochs": 4},
+    "reinforce": {"steps": 10_000},
+    "td3": {"steps": 16_000, "policy_delay": 2},
+    "ddpg": {"steps": 8000},
+    "ppo": {"steps": 5000, "epochs": 4},
     "impala": {"workers": 0, "sync": True},
     "c51": {"v_min": -3, "v_max": 3, "atoms": 21},
     "rainbow": {"v_min": -3, "v_max": 3, "atoms": 21},
@@ -39,7 +44,11 @@ def trained(algorithm, folder, env, **more):
     settings = QUICK[family(algorithm)] | (REPLAY if family(algorithm) != "on-policy" else {})
     settings |= {"hidden": [32]} | OWN.get(algorithm, {})
     settings |= {"lr_decay_steps": settings["steps"]} | more
-    return rl_trainers.train(algorithm, env=env, out=folder, quiet=True, **settings)
+    trainer = rl_trainers.Trainer.create(algorithm, env=env, out=folder, **settings)
+    for module in trainer.algorithm.modules():
+        if isinstance(module, BatchRenorm):
+            module.momentum = 0.2  # so that running statistics settle within a hundred updates
+    return trainer.run(quiet=True)
 
 
 @torch.no_grad()

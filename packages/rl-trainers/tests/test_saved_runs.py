@@ -68,3 +68,4 @@ def test_an_edited_config_that_no_longer_fits_is_named(tmp_path):
 def test_a_buffer_that_cannot_fit_names_the_flag(tmp_path):
     with pytest.raises(RunError, match="smaller --buffer-size"):
         train("dqn", env="CartPole-v1", out=tmp_path, buffer_size=10**13, **SMALL)
+    assert train("dqn", env="CartPole-v1", out=tmp_path, buffer_size=1000, **SMALL).steps == 64

@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from .checkpoints import Checkpoints
 from .errors import RunError
 
 FORMAT = 1
+_LOCK = ".lock"
 
 
 class RunFolder:
@@ -26,6 +28,7 @@ class RunFolder:
         self.path = path
         self.config = path / "config.yaml"
         self._metrics = path / "metrics.csv"
+        self._summary = path / "summary.json"
         self.checkpoints = Checkpoints(path / "checkpoint")
         self._columns: list[str] = []
 
@@ -41,7 +44,7 @@ class RunFolder:
                 except FileExistsError:
                     continue
         assert path is not None
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if path.exists() and (not path.is_dir() or any(each.name != _LOCK for each in path.iterdir())):
             raise RunError(f"{path} already exists. Choose another --out, or go on with `rl resume {path}`.")
         folder = cls(path)
         folder.checkpoints.path.mkdir(parents=True)
@@ -59,17 +62,24 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keeps a second process from training in this folder."""
         try:
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
+            held = FileLock(self.path / _LOCK).acquire(timeout=0)
         except Timeout:
             raise RunError(f"Another process is training in {self.path}.") from None
         with held:
             yield
 
+    def discard_if_untrained(self) -> None:
+        """Removes the run's own files, unless a step was saved."""
+        if all(checkpoint.name == "0" for checkpoint in self.checkpoints.all()):
+            shutil.rmtree(self.checkpoints.path)
+            for path in (self.config, self._metrics, self._summary):
+                path.unlink(missing_ok=True)
+
     def write_config(self, text: str) -> None:
         _replace(self.config, text)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        _replace(self.path / "summary.json", json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
+        _replace(self._summary, json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
 
     def keep_metrics(self, rows: int) -> None:
         """Drops the rows written after the checkpoint: the run is about to write them again."""

@@ -67,7 +67,7 @@ class TorchRule:
 
 
 class LeanAdam:
-    """Torch's fused kernel without its optimizer class, which on small networks costs more than the kernel."""
+    """Torch's fused kernel without the optimizer class, which costs more than it on small networks."""
 
     def __init__(
         self, parameters: list[nn.Parameter], betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
