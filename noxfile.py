@@ -7,17 +7,26 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+# The extras that unmarked tests use.
+TESTED = "atari,chess,hdf5,ifeval,llm,math,mcp,minari,mo-gymnasium,mujoco,openspiel,pettingzoo,ray"
+TESTED += ",render,vmas,zstd"
+BUFFERS, ENVS, LLM = (f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm"))
 
 
-def install(session: nox.Session, *groups: str) -> None:
-    """The bundle, editable so that tools see the checkout's files, and the dependency groups named."""
-    session.install("-c", "constraints.txt", "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+def install(session: nox.Session, extras: str, *groups: str) -> None:
+    """The bundle with `extras`, editable so that tools see the checkout's files, and dependency groups."""
+    needs = nox.project.dependency_groups(PROJECT, *groups)
+    session.install("-c", "constraints.txt", "-e", f".[{extras}]", *needs)
+
+
+def heavy(session: nox.Session, *paths: str) -> None:
+    session.run("pytest", "-m", "heavy", "--timeout", "900", *paths, *session.posargs)
 
 
 @nox.session
 def check(session: nox.Session) -> None:
     """Ruff, import-linter, mypy and pytest, in one environment. Arguments go to pytest."""
-    install(session, "lint", "test")
+    install(session, TESTED, "lint", "test", "fixtures")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports")
@@ -26,7 +35,77 @@ def check(session: nox.Session) -> None:
 
 
 @nox.session
+def parity(session: nox.Session) -> None:
+    """Values and gradients against TorchRL's."""
+    install(session, TESTED, "test", "fixtures", "peers")
+    session.run(
+        "pytest", "-m", "parity", "packages/rl-objectives", "packages/rl-collectors", *session.posargs
+    )
+
+
+@nox.session
+def sanitize(session: nox.Session) -> None:
+    """The replay buffer's tests under AddressSanitizer and UBSan. Needs g++ on Linux."""
+    build = ["-Ccmake.define.RL_BUFFERS_SANITIZE=ON", "-Cinstall.strip=false"]
+    needs = nox.project.dependency_groups(PROJECT, "test")
+    session.install("-c", "constraints.txt", *build, "./packages/rl-buffers[hdf5,zstd]", *needs)
+    # Python is not built with the sanitizer, so its runtime has to be loaded first.
+    runtimes = [
+        str(session.run("g++", f"-print-file-name={name}", external=True, silent=True)).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    topics = ("core", "units", "samplers", "data", "saves", "mix", "search", "model")
+    session.run("pytest", "--capture=sys", *(f"{BUFFERS}/test_buffer_{each}.py" for each in topics), env=env)
+
+
+@nox.session
+def processes(session: nox.Session) -> None:
+    """The slow tests of worker processes and Ray: failures, orphans and leaks."""
+    install(session, TESTED, "test", "fixtures")
+    files = [f"{BUFFERS}/test_buffer_ray.py", f"{ENVS}/test_env_workers.py", f"{LLM}/test_engine_replicas.py"]
+    heavy(session, "packages/rl-collectors", *files)
+
+
+@nox.session
+def simulators(session: nox.Session) -> None:
+    """ALE, EnvPool and dm_control. Needs Debian's libqt5gui5 and libosmesa6, or their like."""
+    install(session, f"{TESTED},envpool,dm-control", "test", "fixtures")
+    heavy(session, f"{ENVS}/test_env_adapters_heavy.py")
+
+
+@nox.session
+def jax(session: nox.Session) -> None:
+    """Brax and Jumanji, apart from the rest because Brax needs an older MuJoCo."""
+    install(session, "brax,jumanji", "test")
+    heavy(session, f"{ENVS}/test_env_adapters_jax.py")
+
+
+@nox.session
+def pretrained(session: nox.Session) -> None:
+    """The tests that download a small model."""
+    install(session, TESTED, "test", "fixtures")
+    heavy(session, f"{ENVS}/test_transform_images.py", f"{LLM}/test_conversations.py")
+
+
+@nox.session
+def browser(session: nox.Session) -> None:
+    """The browser tool on Chromium, with no network but loopback. Needs chromium and iproute2."""
+    install(session, "browser,llm", "test")
+    script = f"ip link set lo up && pytest -m heavy {LLM}/test_browser.py"
+    session.run("unshare", "--map-root-user", "--net", "sh", "-c", script, external=True)
+
+
+@nox.session
 def learn(session: nox.Session) -> None:
-    """The learning runs of docs/results.md. Arguments go to benchmarks/learn.py."""
-    install(session, "learn")
+    """The learning runs whose results are in docs/. Arguments go to benchmarks/learn.py."""
+    install(session, TESTED, "fixtures")
     session.run("python", "benchmarks/learn.py", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("name", [nox.param(name, id=name) for name in ("buffers", "envs", "collectors", "gae")])
+def bench(session: nox.Session, name: str) -> None:
+    """One of benchmarks/, against the peers. Run nothing else meanwhile."""
+    install(session, "mujoco,envpool", "peers")
+    session.run("python", f"benchmarks/{name}.py", *session.posargs)
