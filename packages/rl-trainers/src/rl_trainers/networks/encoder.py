@@ -105,8 +105,12 @@ class _Image(nn.Module):
             self.network = ConvNet(self._shape, channels=[16], kernels=[3], strides=[1], out_features=128)
         self.out_features = self.network.out_features
 
-    def forward(self, image: Tensor) -> Tensor:
+    def planes(self, image: Tensor) -> Tensor:
+        """`[*batch, channels, height, width]`, whatever the env's layout."""
         batch = image.shape[: image.ndim - self._rank]
         if self._channels_last:
             image = image.movedim(-1, -3)
-        return self.network(image.reshape(*batch, *self._shape))
+        return image.reshape(*batch, *self._shape)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.network(self.planes(image))
