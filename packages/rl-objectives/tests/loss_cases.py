@@ -17,7 +17,7 @@ def noise_for(loc):
 
 class RepeatableTanhNormal(TanhNormal):
     def _noise(self, shape):
-        return noise_for(self.loc)
+        return torch.stack([noise_for(self.loc + i) for i in range(*shape)]) if shape else noise_for(self.loc)
 
 
 class Actor(nn.Module):
@@ -59,6 +59,7 @@ def action_critic(outputs=1, ensemble=N, **options):
 ON = {"entropy_coef": 0.1, "value_coef": 0.7}
 OFF = {"gamma": GAMMA}
 SOFT = {**OFF, "alpha": ALPHA}
+IMPLICIT = {**OFF, "expectile": 0.8, "beta": 2.0, "max_weight": 1.5}
 # Name: the loss's class, a function that makes its networks, its options, and the kind of action.
 CASES = {
     "reinforce": (losses.ReinforceLoss, lambda: [Actor("discrete")], ON, "discrete"),
@@ -117,6 +118,36 @@ CASES = {
         "hybrid",
     ),
     "rnd": (losses.RNDLoss, lambda: [MLP(N, [4], N), MLP(N, [4], N)], {}, "real"),
+    "bc": (losses.BCLoss, lambda: [Actor("hybrid-delta")], {}, "hybrid"),
+    "online-dt": (losses.OnlineDTLoss, lambda: [Actor("hybrid")], {"alpha": ALPHA}, "hybrid"),
+    "gail": (losses.GAILLoss, lambda: [action_critic(ensemble=None)], {"gradient_penalty": 2.0}, "real"),
+    "bandit": (losses.BanditLoss, lambda: [QHead(N, N)], {}, "discrete"),
+    "td3-bc": (
+        losses.TD3BCLoss,
+        lambda: [Actor("tensor"), action_critic()],
+        {**OFF, "target_noise": 0},
+        "real",
+    ),
+    "iql": (losses.IQLLoss, lambda: [Actor("squashed"), action_critic(), state_critic()], IMPLICIT, "real"),
+    "discrete-iql": (
+        losses.DiscreteIQLLoss,
+        lambda: [Actor("discrete"), MLP(N, [4], N, ensemble=N), state_critic()],
+        IMPLICIT,
+        "discrete",
+    ),
+    "cql": (
+        losses.CQLLoss,
+        lambda: [Actor("squashed"), action_critic()],
+        {**SOFT, "samples": N, "penalty_weight": 2.0, "target_gap": 0.5, "max_backup": True},
+        "real",
+    ),
+    "discrete-cql": (
+        losses.DiscreteCQLLoss,
+        lambda: [QHead(N, N)],
+        {**OFF, "penalty_weight": 2.0},
+        "discrete",
+    ),
+    "fqe": (losses.FQELoss, lambda: [Actor("tensor"), action_critic()], OFF, "real"),
 }
 
 
@@ -155,7 +186,10 @@ def make_case(name, **options):
     for parameter in loss.parameters():
         if parameter.ndim:
             parameter.data.add_(torch.randn_like(parameter), alpha=0.3)
-    return loss, make_batch(action)
+    batch = make_batch(action)
+    if name == "gail":
+        batch["expert"] = make_batch(action).select("observation", "action")
+    return loss, batch
 
 
 def gradients(loss, value):

@@ -12,12 +12,24 @@ from rl_objectives import losses
 from rl_objectives.losses import Keys
 
 # These draw noise by position in the batch, so a step's loss changes when the step moves.
-POSITIONAL = ["reinforce-baseline", "ppo-kl", "td3", "td3-hybrid", "sac-hybrid", "crossq-hybrid"]
+POSITIONAL = [
+    "reinforce-baseline",
+    "ppo-kl",
+    "td3",
+    "td3-hybrid",
+    "sac-hybrid",
+    "crossq-hybrid",
+    "cql",
+    "gail",
+]
 MOVABLE = [name for name in CASES if name not in POSITIONAL]
 ON_POLICY = ["reinforce", "reinforce-baseline", "a2c", "ppo", "ppo-kl", "impala"]
-OFF_POLICY = [name for name in CASES if name not in [*ON_POLICY, "rnd"]]
+IMITATION = ["bc", "online-dt", "gail"]
+OFF_POLICY = [name for name in CASES if name not in [*ON_POLICY, *IMITATION, "rnd", "bandit"]]
 TWO_TERMS = [
-    name for name in CASES if issubclass(CASES[name][0], losses.ActorCriticLoss) and name != "reinforce"
+    name
+    for name in CASES
+    if issubclass(CASES[name][0], losses.ActorCriticLoss) and name not in ("reinforce", "fqe")
 ]
 MASK = torch.tensor([[True, True, True], [True, False, False], [True, True, False]])
 
@@ -43,8 +55,9 @@ def test_what_padded_steps_hold_changes_nothing(name):
     loss, batch = make_case(name, reduction="none")
     output = loss(spoil(batch, MASK))
     assert (output.loss[~MASK] == 0).all()
-    assert (output.priority[~MASK] == 0).all()
-    assert (output.priority >= 0).all()
+    if name not in IMITATION:
+        assert (output.priority[~MASK] == 0).all()
+        assert (output.priority >= 0).all()
 
 
 @pytest.mark.parametrize("name", MOVABLE)
@@ -70,7 +83,7 @@ def test_order_and_batch_shape_change_nothing(name):
         assert_close(result(name, lambda b: b.reshape(-1)), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in MOVABLE if name != "crossq"])
+@pytest.mark.parametrize("name", [name for name in MOVABLE if name not in ("crossq", "td3-bc")])
 def test_micro_batches_add_up(name):
     options = {"normalize_advantage": False} if name == "ppo" else {}
     loss, batch = make_case(name, reduction="sum", **options)
@@ -108,7 +121,7 @@ def test_the_batch_is_unchanged_and_reports_are_detached(name):
     output = loss(batch)
     assert_close(batch.to_dict(), before.to_dict(), rtol=0, atol=0)
     assert all(value.shape == () and not value.requires_grad for value in output.metrics.values())
-    assert not output.priority.requires_grad
+    assert name in IMITATION or not output.priority.requires_grad
 
 
 @pytest.mark.parametrize("name", OFF_POLICY)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from loss_cases import ALPHA, CASES, GAMMA, N, evaluate, gradients, make_case, noise_for
+from loss_cases import ALPHA, GAMMA, N, evaluate, gradients, make_case, noise_for
 from torch import distributions
 from torch.testing import assert_close
 
@@ -258,16 +258,19 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", REFERENCES)
 def test_loss_gradients_and_priorities_match_a_loop(name):
+    assert_matches(name, REFERENCES[name])
+
+
+def assert_matches(name, reference):
+    """`reference` yields each step's loss and priority, which is NaN for a loss that gives none."""
     output, ours = evaluate(*make_case(name, reduction="none"))
     loss, batch = make_case(name)
     torch.manual_seed(1)
-    expected, priority = (
-        torch.stack(x).view(N, N) for x in zip(*REFERENCES[name](name, loss, batch), strict=True)
-    )
+    expected, priority = (torch.stack(x).view(N, N) for x in zip(*reference(name, loss, batch), strict=True))
     expected = expected * batch["weight"]
     assert_close(output.loss, expected)
-    assert_close(output.priority, priority)
+    assert_close(output.priority, None if priority.isnan().all() else priority)
     assert_close(ours, gradients(loss, expected.sum()))
     assert_close(evaluate(*make_case(name))[0].loss, expected.mean())

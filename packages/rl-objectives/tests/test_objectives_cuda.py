@@ -11,6 +11,7 @@ from rl_objectives.nn import GRU, LSTM, Transformer
 pytestmark = pytest.mark.cuda
 # The GPU's random numbers differ from the CPU's.
 RANDOM = ["reinforce-baseline", "ppo-kl", "td3", "td3-hybrid", "sac-hybrid", "redq", "crossq-hybrid"]
+RANDOM += ["cql", "gail"]
 
 
 @pytest.mark.parametrize("name", CASES)

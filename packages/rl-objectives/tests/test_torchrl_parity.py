@@ -55,7 +55,7 @@ class Policy(nn.Module):
 
 class OurFixedNoise(TanhNormal):
     def _noise(self, shape):
-        return noise_for(self.scale.detach() / 37)
+        return noise_for(self.scale.detach() / 37).expand(*shape, *self.loc.shape)
 
 
 def actors(torchrl, kind):

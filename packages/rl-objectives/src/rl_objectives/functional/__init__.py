@@ -1,5 +1,7 @@
 """The mathematics as pure functions: batched, unreduced and free of data-dependent branches."""
 
+from .latents import balanced_kl, symexp, symlog, uniform_mix
+from .off_policy import importance_sampling
 from .policy import (
     clipped_surrogate,
     group_advantage,
@@ -20,6 +22,7 @@ from .values import (
 )
 
 __all__ = [
+    "balanced_kl",
     "categorical_mean",
     "categorical_projection",
     "categorical_support",
@@ -30,6 +33,7 @@ __all__ = [
     "greedy",
     "group_advantage",
     "importance_ratio",
+    "importance_sampling",
     "kl_surrogate",
     "quantile_loss",
     "retrace",
@@ -37,8 +41,11 @@ __all__ = [
     "reward_to_go",
     "sampled_kl",
     "standardize",
+    "symexp",
+    "symlog",
     "td_lambda",
     "td_one",
     "td_target",
+    "uniform_mix",
     "vtrace",
 ]

@@ -83,8 +83,13 @@ class ActionCriticLoss(ActorCriticLoss):
     def _next_value(self, steps: Steps) -> Tensor:
         raise NotImplementedError
 
-    def _taken_values(self, steps: Steps) -> Tensor:
-        return self._ensemble(self.critic(steps.critic_observation(), steps.action()), steps.shape)
+    def _taken_values(self, steps: Steps, critic: nn.Module) -> Tensor:
+        """`critic`'s values of the batch's own actions."""
+        if self._per_step != "actions":
+            return self._ensemble(critic(steps.critic_observation(), steps.action()), steps.shape)
+        values = self._ensemble(critic(steps.critic_observation()), steps.shape)
+        index = steps.chosen(values.shape[-1]).expand(values.shape[:-1]).unsqueeze(-1)
+        return values.gather(-1, index).squeeze(-1)
 
     def _regress(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
         error = values - target
@@ -94,4 +99,4 @@ class ActionCriticLoss(ActorCriticLoss):
     def _critic_term(self, steps: Steps) -> LossOutput:
         with torch.no_grad():
             target = steps.backup(self._next_value(steps), self.gamma)
-        return self._regress(steps, self._taken_values(steps), target)
+        return self._regress(steps, self._taken_values(steps, self.critic), target)

@@ -11,7 +11,7 @@ from .critics import ActionCriticLoss, Critic
 from .steps import Steps
 
 
-def _act(actor: nn.Module, steps: Steps, *, following: bool = False) -> Any:
+def act(actor: nn.Module, steps: Steps, *, following: bool = False) -> Any:
     """The actor's distribution over the legal actions. A plain tensor stands for a `Delta`."""
     output = actor(steps.observation(following=following))
     distribution = Delta(output) if isinstance(output, Tensor) else output
@@ -32,13 +32,13 @@ class DDPGLoss(ActionCriticLoss):
         return distribution.rsample()
 
     def _next_action(self, steps: Steps) -> Any:
-        return self._target_action(_act(self.target_actor, steps, following=True))
+        return self._target_action(act(self.target_actor, steps, following=True))
 
     def _next_value(self, steps: Steps) -> Tensor:
         return self._target_values(steps, self._next_action(steps)).amin(0)
 
     def _actor_term(self, steps: Steps) -> LossOutput:
-        return self._output(steps, "actor_loss", -self._judge(steps, _act(self.actor, steps).rsample())[0])
+        return self._output(steps, "actor_loss", -self._judge(steps, act(self.actor, steps).rsample())[0])
 
 
 class TD3Loss(DDPGLoss):

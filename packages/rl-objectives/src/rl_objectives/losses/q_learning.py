@@ -50,7 +50,11 @@ class _QLoss(Loss):
             following = self._pick(
                 scores, greedy(self.action_values(judge), steps.action_mask(following=True))
             )
-        loss, priority = self._compare(steps, taken, following)
+        return self._report(steps, output, taken, *self._compare(steps, taken, following))
+
+    def _report(
+        self, steps: Steps, output: Tensor, taken: Tensor, loss: Tensor, priority: Tensor
+    ) -> LossOutput:
         return self._output(steps, "q_loss", loss, priority, q=self.action_values(taken.detach()))
 
 

@@ -10,15 +10,15 @@ from ..functional import quantile_loss
 from ..nn import Categorical, MultiCategorical
 from ..nn.composite import sum_heads, weighted_parts
 from ..shapes import align, per_step
-from .base import LossOutput, policy
+from .base import Loss, LossOutput, policy
 from .critics import ActionCriticLoss, Critic
 from .steps import Steps
 
 _DISCRETE = (Categorical, MultiCategorical)
 
 
-class SACLoss(ActionCriticLoss):
-    """Soft actor-critic (Haarnoja et al., 2018), for continuous, Gumbel-softmax and composite policies.
+class MaxEntropyLoss(Loss):
+    """Rewards a policy's entropy, by a temperature that it learns.
 
     The temperature starts at `alpha`, and `log_alpha` learns to hold the entropy at a target. The continuous
     heads' target is `target_entropy` in all, by default -1 for each dimension. A discrete head's is
@@ -27,16 +27,14 @@ class SACLoss(ActionCriticLoss):
 
     def __init__(
         self,
-        actor: nn.Module,
-        critic: Critic,
-        *,
+        *networks: Any,
         alpha: float = 1.0,
         learn_alpha: bool = True,
         target_entropy: float | None = None,
         target_entropy_ratio: float = 0.5,
         **options: Any,
     ) -> None:
-        super().__init__(actor, critic, **options)
+        super().__init__(*networks, **options)
         if alpha < 0 or (alpha == 0 and learn_alpha):
             raise ValueError(f"alpha is {alpha}, but must be positive, or 0 with learn_alpha=False.")
         if not 0 <= target_entropy_ratio <= 1:
@@ -51,15 +49,13 @@ class SACLoss(ActionCriticLoss):
         """The temperature, detached."""
         return self.log_alpha.detach().exp()
 
-    def _draw(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
-        """The policy, an action from it, and its entropy: exact for discrete heads, else from that action."""
-        distribution = policy(self.actor, steps, following=following)
-        action = distribution.rsample()
+    def _entropy(self, steps: Steps, distribution: Any, action: Any) -> Tensor:
+        """Exact for discrete heads, and else estimated from `action`, a differentiable draw."""
         terms = [
             (weight, head.entropy()) if isinstance(head, _DISCRETE) else (-weight, head.log_prob(part))
             for weight, head, part in weighted_parts(distribution, action)
         ]
-        return distribution, action, per_step("The actor's log_prob", sum_heads(terms), steps.shape)
+        return per_step("The actor's log_prob", sum_heads(terms), steps.shape)
 
     def _entropy_goal(self, steps: Steps, distribution: Any, action: Any) -> Tensor | float:
         discrete: Tensor | float = 0.0
@@ -73,6 +69,29 @@ class SACLoss(ActionCriticLoss):
             self.target_entropy if dimensions and self.target_entropy is not None else -dimensions
         )
 
+    def _improve(
+        self, steps: Steps, distribution: Any, action: Any, entropy: Tensor, value: Tensor
+    ) -> LossOutput:
+        alpha = self.alpha
+        loss, entropy = -torch.addcmul(value, alpha, entropy), entropy.detach()
+        if self.learn_alpha:
+            surplus = entropy - self._entropy_goal(steps, distribution, action)
+            loss = torch.addcmul(loss, self.log_alpha, surplus)
+        return self._output(steps, "actor_loss", loss, entropy=entropy, alpha=alpha)
+
+
+class SACLoss(MaxEntropyLoss, ActionCriticLoss):
+    """Soft actor-critic (Haarnoja et al., 2018), for continuous, Gumbel-softmax and composite policies."""
+
+    def __init__(self, actor: nn.Module, critic: Critic, **options: Any) -> None:
+        super().__init__(actor, critic, **options)
+
+    def _draw(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
+        """The policy, an action from it, and its entropy."""
+        distribution = policy(self.actor, steps, following=following)
+        action = distribution.rsample()
+        return distribution, action, self._entropy(steps, distribution, action)
+
     def _target_estimate(self, values: Tensor) -> Tensor:
         """What the ensemble's values of the next action amount to."""
         return values.amin(0)
@@ -85,16 +104,6 @@ class SACLoss(ActionCriticLoss):
         _, action, entropy = self._draw(steps, following=True)
         value = self._target_estimate(self._target_values(steps, action))
         return torch.addcmul(value, self.alpha, align(entropy, value))
-
-    def _improve(
-        self, steps: Steps, distribution: Any, action: Any, entropy: Tensor, value: Tensor
-    ) -> LossOutput:
-        alpha = self.alpha
-        loss, entropy = -torch.addcmul(value, alpha, entropy), entropy.detach()
-        if self.learn_alpha:
-            surplus = entropy - self._entropy_goal(steps, distribution, action)
-            loss = torch.addcmul(loss, self.log_alpha, surplus)
-        return self._output(steps, "actor_loss", loss, entropy=entropy, alpha=alpha)
 
     def _actor_term(self, steps: Steps) -> LossOutput:
         distribution, action, entropy = self._draw(steps)
@@ -122,11 +131,6 @@ class DiscreteSACLoss(SACLoss):
     def _next_value(self, steps: Steps) -> Tensor:
         distribution, value = self._expectation(steps, self._target_values(steps), following=True)
         return torch.addcmul(value, self.alpha, distribution.entropy())
-
-    def _taken_values(self, steps: Steps) -> Tensor:
-        values = self._ensemble(self.critic(steps.critic_observation()), steps.shape)
-        index = steps.chosen(values.shape[-1]).expand(values.shape[:-1]).unsqueeze(-1)
-        return values.gather(-1, index).squeeze(-1)
 
     def _actor_term(self, steps: Steps) -> LossOutput:
         with torch.no_grad():

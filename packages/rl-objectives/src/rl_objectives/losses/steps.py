@@ -37,6 +37,8 @@ class Keys:
     advantage: Key = "advantage"
     value_target: Key = "value_target"
     value: Key = "value"
+    search_policy: Key = "search_policy"
+    expert: Key = "expert"
 
 
 def constant(value: Tensor) -> Tensor:
@@ -103,8 +105,12 @@ class Steps:
     def optional_scalar(self, key: Key | None) -> Tensor | None:
         return None if key is None or self._find(key) is None else self.scalar(key)
 
+    def entry(self, key: Key) -> Any:
+        """An entry of any shape, with zeros at the padded steps."""
+        return self._pad(self._require(key), False)
+
     def action(self) -> Any:
-        return self._pad(self._require(self.keys.action), False)
+        return self.entry(self.keys.action)
 
     def action_mask(self, *, following: bool = False) -> Any:
         return self._pad(self._find(self.keys.next_action_mask if following else self.keys.action_mask), True)

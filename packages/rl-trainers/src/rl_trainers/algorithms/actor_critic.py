@@ -15,7 +15,7 @@ from rl_objectives.losses import LossOutput
 
 from ..algorithm import Metrics
 from ..config import Size, Width
-from ..networks.actions import Actions, RelaxedActions
+from ..networks.actions import Actions, JointActions, RelaxedActions
 from ..networks.heads import ActionCritic, Actor
 from ..networks.policy import Policy
 from .off_policy import KEYS, OffPolicy, OffPolicyConfig
@@ -33,7 +33,9 @@ class ActorCriticConfig(OffPolicyConfig):
 
 class ActorCritic(OffPolicy):
     config: ActorCriticConfig
-    real: ClassVar[Literal["squashed", "exact"]]
+    real: ClassVar[Literal["normal", "squashed", "exact"]]
+    lists_actions: ClassVar[bool] = False
+    """Whether actions that can be listed get one output of the critic each, instead of being its input."""
     has_targets: ClassVar[bool] = True
     adam_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
 
@@ -49,7 +51,8 @@ class ActorCritic(OffPolicy):
         self.behaviour = self.explore(self.actor_policy)
         self.to(config.device)
         optimizer = partial(self.make_optimizer, betas=self.adam_betas)
-        self.critic_optimizer = optimizer([*critic.parameters(), *self.trunk.parameters()])
+        judges = nn.ModuleList(part for part in self.loss.children() if part is not actor)
+        self.critic_optimizer = optimizer([*judges.parameters(), *self.trunk.parameters()])
         # A loss's own parameters, such as a temperature, belong to its actor term.
         self.actor_optimizer = optimizer([*actor.parameters(), *self.loss.parameters(recurse=False)])
 
@@ -57,9 +60,13 @@ class ActorCritic(OffPolicy):
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> Any: ...
 
     def make_actions(self) -> Actions:
-        return RelaxedActions(self.task.action_spec)
+        spec = self.task.action_spec
+        listed = self.lists_actions and not JointActions.obstacle(spec)
+        return JointActions(spec) if listed else RelaxedActions(spec)
 
     def make_critic(self, outputs: int = 1) -> nn.Module:
+        if isinstance(self.actions, JointActions):
+            return self.make_ensemble(self.trunk.out_features, self.actions.logits)
         width = self.trunk.out_features + self.actions.reals + self.actions.logits
         return ActionCritic(self.make_ensemble(width, outputs))
 

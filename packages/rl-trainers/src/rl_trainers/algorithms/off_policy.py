@@ -37,7 +37,7 @@ KEYS = Keys(
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(AgentConfig):
+class ReplayConfig(AgentConfig):
     hidden: tuple[Width, ...] = (256, 256)
     buffer_size: Count = 1_000_000
     """Steps that the replay buffer holds."""
@@ -49,6 +49,15 @@ class OffPolicyConfig(AgentConfig):
     """Steps of random actions before learning starts."""
     updates_per_step: Positive = 1.0
     """Gradient steps for each step of an env. May be a fraction."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.buffer_size < self.num_envs * self.rollout_steps:
+            raise ValueError(f"buffer_size ({self.buffer_size}) cannot hold one rollout of all envs.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(ReplayConfig):
     tau: Fraction = 0.005
     """How far a target network moves towards its online network; 1 copies it."""
     target_interval: Size = 1
@@ -70,8 +79,6 @@ class OffPolicyConfig(AgentConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.buffer_size < self.num_envs * self.rollout_steps:
-            raise ValueError(f"buffer_size ({self.buffer_size}) cannot hold one rollout of all envs.")
         if self.hindsight and self.memory != "none":
             raise ValueError("hindsight cannot go with memory: what was remembered depends on the old goal.")
 

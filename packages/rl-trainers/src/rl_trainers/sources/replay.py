@@ -21,58 +21,40 @@ _BUFFER = "replay.rlb"
 _NOT_REPLAYED = ("log_prob", "noise", ("next", "noise"), ("next", "memory"))
 
 
-class Replay(Rollouts):
-    """With prioritized replay, an update writes `priority` into its batch, and the buffer gets it."""
+class Buffered(Rollouts):
+    """Draws `draws` steps or slices at a time. `options` are those of `ReplayBuffer`."""
 
-    def __init__(self, agent: "OffPolicy") -> None:
+    def __init__(self, agent: Any, draws: int, **options: Any) -> None:
         config = self._config = agent.config
-        self._functions: dict[str, Any] = {}
-        if agent.goals is not None:
-            self._functions["hindsight"] = Hindsight(
-                agent.goals.reward, agent.goals.terminated, config.hindsight
-            )
-        unit: Any = NStep(config.n_step, config.gamma) if config.n_step > 1 else Steps()
-        self._draws = config.batch_size
-        if config.memory != "none":
-            unit = Slices(config.sequence_length, pad=True, burn_in=config.burn_in)
-            self._draws = max(config.batch_size // config.sequence_length, 1)
-        sampler = Prioritized(config.priority_alpha, config.priority_beta, epsilon=1e-6)
+        self._draws, self._options = draws, options
         images = any(is_image(leaf) for _, leaf in leaves(agent.task.observation_spec, "observation"))
-        self._storage = Storage(
+        options["storage"] = Storage(
             config.buffer_device, once="observation" if images else (), frames=agent.task.frames
         )
         try:
-            self._buffer = ReplayBuffer(
-                config.buffer_size,
-                sampler=sampler if config.prioritized else None,
-                unit=unit,
-                storage=self._storage,
-                **self._functions,
-            )
+            self._buffer = ReplayBuffer(config.buffer_size, **options)
         except (ValueError, MemoryError) as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
         super().__init__(agent)
 
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
-        config, buffer = self._config, self._buffer
+        config = self._config
         try:
             self._store(rollout.exclude(*_NOT_REPLAYED))
         except MemoryError as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
-        if config.prioritized:
-            progress = min(self.steps / max(config.priority_beta_steps, 1), 1.0)
-            buffer.sampler.beta = min(config.priority_beta + progress * (1 - config.priority_beta), 1.0)
         self.sample_seconds = 0.0
         due = self._updates_by(self.steps) - self._updates_by(self.steps - rollout.numel())
-        for _ in range(due if len(buffer) else 0):
+        for _ in range(due if len(self._buffer) else 0):
             started = time.perf_counter()
-            batch = buffer.sample(self._draws)
+            batch = self._sample()
             if config.buffer_device != config.device:
                 batch = batch.to(config.device)
             self.sample_seconds += time.perf_counter() - started
             yield batch
-            if config.prioritized:
-                buffer.update_priority(batch.get("index"), batch.get("priority"))
+
+    def _sample(self) -> TensorDict:
+        return self._buffer.sample(self._draws)
 
     def _store(self, rollout: TensorDict) -> None:
         self._buffer.extend(rollout)
@@ -87,6 +69,38 @@ class Replay(Rollouts):
     def load(self, folder: Path) -> None:
         super().load(folder)
         try:
-            self._buffer = ReplayBuffer.load(folder / _BUFFER, storage=self._storage, **self._functions)
+            self._buffer = ReplayBuffer.load(folder / _BUFFER, **self._options)
         except (ValueError, MemoryError) as error:
             raise RunError(str(error)) from error
+
+
+def replayed(agent: "OffPolicy") -> tuple[int, dict[str, Any]]:
+    """How many draws make a batch, and the options that tell a buffer what one draw is."""
+    config, goals = agent.config, agent.goals
+    options: dict[str, Any] = {"unit": NStep(config.n_step, config.gamma) if config.n_step > 1 else Steps()}
+    if goals is not None:
+        options["hindsight"] = Hindsight(goals.reward, goals.terminated, config.hindsight)
+    if config.memory == "none":
+        return config.batch_size, options
+    unit = Slices(config.sequence_length, pad=True, burn_in=config.burn_in)
+    return max(config.batch_size // config.sequence_length, 1), options | {"unit": unit}
+
+
+class Replay(Buffered):
+    """With prioritized replay, an update writes `priority` into its batch, and the buffer gets it."""
+
+    def __init__(self, agent: "OffPolicy") -> None:
+        config, (draws, options) = agent.config, replayed(agent)
+        if config.prioritized:
+            options["sampler"] = Prioritized(config.priority_alpha, config.priority_beta, epsilon=1e-6)
+        super().__init__(agent, draws, **options)
+
+    def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
+        config, buffer = self._config, self._buffer
+        if config.prioritized:
+            progress = min(self.steps / max(config.priority_beta_steps, 1), 1.0)
+            buffer.sampler.beta = min(config.priority_beta + progress * (1 - config.priority_beta), 1.0)
+        for batch in super()._batches(rollout):
+            yield batch
+            if config.prioritized:
+                buffer.update_priority(batch.get("index"), batch.get("priority"))
