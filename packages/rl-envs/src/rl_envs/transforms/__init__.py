@@ -2,6 +2,7 @@
 
 from .actions import DiscretizeAction, MapAction, MaskActions, RescaleAction
 from .episodes import EndOfLife, EpisodeStatistics, StepLimit, Timing
+from .hidden import ShowHidden
 from .history import FrameStack, MaxPool
 from .images import Crop, Encode, Grey, Resize, ToFloat
 from .keys import CheckFinite, Combine, Concatenate, Defaults, Exclude, Hash, Rename, Select, Stack, ToDevice
@@ -46,6 +47,7 @@ __all__ = [
     "Resize",
     "Scale",
     "Select",
+    "ShowHidden",
     "Sign",
     "Skip",
     "Stack",
