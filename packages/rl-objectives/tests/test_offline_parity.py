@@ -99,7 +99,8 @@ def test_discrete_cql(torchrl):
         copy.deepcopy(network), in_keys=["observation"], action_space="one_hot"
     )
     theirs = torchrl.objectives.DiscreteCQLLoss(actor, action_space="one_hot")
-    shift_targets(ours, theirs)
+    # TorchRL bootstraps from its online network here, so the targets are left equal to it.
+    theirs.make_value_estimator(gamma=GAMMA)
     output = theirs(batch.clone())
     assert_same(
         ours(batch).loss, network, 2 * output["loss_qvalue"] + output["loss_cql"], theirs.value_network_params

@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import os
 import shlex
 import statistics
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .errors import Interrupted, RunError, unknown
 from .registry import ALGORITHMS
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name in ("-h", "--help"):
             print("usage: rl COMMAND ...\n\nTrain and evaluate reinforcement-learning agents.\n\ncommands:")
             for listed, command in COMMANDS.items():
-                print(f"  {listed:<8}{command.__doc__}")
+                print(f"  {listed:<10}{command.__doc__}")
             print("\nexample: rl train ppo --env CartPole-v1")
         elif name in COMMANDS:
             command = COMMANDS[name]
@@ -121,12 +122,74 @@ def _evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         print(f"Mean return {mean:,.2f} over {len(returns)} episodes ({spread}), at step {trainer.steps:,}.")
 
 
+def _add_policy_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.add_argument("--checkpoint", metavar="STEP", help="A saved step, or best. (default: the last)")
+    parser.add_argument("--epsilon", type=float, help="Chance of a random action. (default: 0)")
+    parser.add_argument(
+        "--noise", type=float, help="Noise on continuous actions, in half-ranges. (default: 0)"
+    )
+    parser.add_argument("--seed", type=count, help="(default: 0)")
+
+
+def _given(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if value is not None}
+
+
+def _record(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    """Write a dataset of episodes that a run's policy plays."""
+    _add_policy_arguments(parser)
+    formats = "FILE.rlb, .hdf5, .npz, .parquet or .csv, or minari:ID. (default: RUN/dataset.rlb)"
+    parser.add_argument("--out", metavar="DATASET", help=formats)
+    parser.add_argument("--episodes", type=count, metavar="N", help="(default: 100, unless --steps is given)")
+    parser.add_argument("--steps", type=count, metavar="N", help="Stop with the episode that reaches this.")
+    options = _given(parser.parse_args(arguments))
+    out = options.setdefault("out", os.path.join(options["run"], "dataset.rlb"))
+
+    from .offline import record
+
+    returns = record(**options)
+    print(f"Recorded {len(returns):,} episodes of mean return {statistics.fmean(returns):,.2f} in {out}.")
+
+
+def _estimate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    """Estimate a run's discounted return from a dataset, without playing."""
+    _add_policy_arguments(parser)
+    parser.add_argument("--dataset", required=True, help="A file or folder of episodes, a URL, or minari:ID.")
+    parser.add_argument("--dataset-options", metavar="YAML", help="Options of its format.")
+    parser.add_argument("--gamma", type=float, help="(default: the run's)")
+    parser.add_argument(
+        "--steps", type=count, metavar="N", help="Gradient steps of fitted Q. (default: 10000)"
+    )
+    parser.add_argument("--device", help="(default: cpu)")
+    parser.add_argument("--json", action="store_true", help="Print the estimates as JSON.")
+    options = _given(parser.parse_args(arguments))
+    as_json = options.pop("json")
+
+    from .offline import estimate
+    from .settings import parse_yaml
+
+    options["dataset_options"] = parse_yaml(options.get("dataset_options", "{}"), "--dataset-options")
+    found = estimate(**options, quiet=False)
+    if as_json:
+        print(json.dumps(found))
+        return
+    weighted = "none: it needs log_prob in the dataset and, for continuous actions, --noise"
+    if found["importance_sampling"] is not None:
+        weighted = (
+            f"{found['importance_sampling']:,.2f}, from {found['effective_episodes']:,.1f} episodes in effect"
+        )
+    print(f"Discounted return by fitted Q: {found['fitted_q']:,.2f}\nBy importance sampling: {weighted}")
+    print(f"Of the dataset's own episodes: {found['data']:,.2f}")
+
+
 def _list(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     """List the algorithms."""
     parser.parse_args(arguments)
-    print(f"{'algorithm':<18}{'actions':<10}what it is")
+    width = max(map(len, ALGORITHMS)) + 2
+    print(f"{'algorithm':<{width}}{'actions':<10}what it is")
     for name, entry in ALGORITHMS.items():
-        print(f"{name:<18}{entry.actions:<10}{entry.summary}")
+        print(f"{name:<{width}}{entry.actions:<10}{entry.summary}")
     print("\n`bounded` covers discrete, bounded continuous and hybrid actions.")
 
 
@@ -138,4 +201,11 @@ def count(text: str) -> int:
     return int(number)
 
 
-COMMANDS = {"train": _train, "resume": _resume, "eval": _evaluate, "list": _list}
+COMMANDS = {
+    "train": _train,
+    "resume": _resume,
+    "eval": _evaluate,
+    "record": _record,
+    "estimate": _estimate,
+    "list": _list,
+}

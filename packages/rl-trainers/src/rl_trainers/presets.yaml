@@ -7,9 +7,13 @@
   envs: [Hopper-v5, Walker2d-v5, HalfCheetah-v5]
   settings: {steps: 1000000, num_envs: 16, rollout_steps: 128, epochs: 8, lr: 5.0e-4, lr_decay_steps: 1000000, log_std: -0.5, log_every: 10000}
 
+- algorithms: [reinforce, impala]
+  envs: [CartPole-v1, native/CartPole-v1]
+  settings: {steps: 200000, lr_decay_steps: 200000, lr_floor: 0.01}
+
 - algorithms: [dqn, c51, qr-dqn, rainbow]
   envs: [CartPole-v1, native/CartPole-v1]
-  settings: {num_envs: 16, rollout_steps: 4, hidden: [64, 64], n_step: 5, updates_per_step: 0.0625, lr: 2.0e-3, tau: 0.04, lr_decay_steps: 100000, epsilon_end: 0.02}
+  settings: {num_envs: 16, rollout_steps: 4, hidden: [64, 64], n_step: 5, updates_per_step: 0.0625, lr: 2.0e-3, tau: 0.04, dueling: true, normalize_observations: true, lr_decay_steps: 100000, epsilon_end: 0.02}
 
 - algorithms: [sac, ddpg, td3, redq, crossq, tqc]
   envs: [Pendulum-v1, native/Pendulum-v1]
@@ -67,3 +71,43 @@
 - algorithms: [alphazero]
   envs: [native/TicTacToe, native/ConnectFour]
   settings: {value_range: [-1, 1], num_envs: 256, log_every: 4096, eval_episodes: 100}
+
+- algorithms: [bc, cql, iql, td3-bc]
+  envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
+  settings: {steps: 5000, hidden: [64, 64], batch_size: 128, lr: 2.0e-3, gamma: 0.98}
+
+- algorithms: [cql, iql, td3-bc]
+  envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
+  settings: {tau: 0.05, num_envs: 4, updates_per_step: 0.5}
+
+- algorithms: [cql]
+  envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
+  settings: {samples: 2, penalty_weight: 0.3}
+
+- algorithms: [td3-bc]
+  envs: [Pendulum-v1, native/Pendulum-v1]
+  settings: {value_weight: 100}
+
+- algorithms: [decision-transformer, online-decision-transformer]
+  envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
+  settings: {steps: 5000, memory_size: 32, layers: 1, sequence_length: 4, hidden: [64, 64], batch_size: 256, lr: 3.0e-3}
+
+- algorithms: [gail]
+  envs: [Pendulum-v1, native/Pendulum-v1]
+  settings: {steps: 200000, num_envs: 32, rollout_steps: 32, epochs: 4, lr: 2.0e-3, gamma: 0.95, gae_lambda: 0.9}
+
+- algorithms: [bc, cql, iql]
+  envs: [ALE/*]
+  settings: {preprocess: atari, steps: 1000000, reward_clip: 1, hidden: [], batch_size: 32, lr: 1.0e-4, normalize_observations: false, log_every: 10000, checkpoint_seconds: 900}
+
+- algorithms: [dreamer]
+  envs: [Pendulum-v1, native/Pendulum-v1, native/Catch]
+  settings: {num_envs: 8, hidden: [64], memory_size: 64, dreams: 128, lr: 3.0e-3}
+
+- algorithms: [dreamer]
+  envs: [Pendulum-v1, native/Pendulum-v1]
+  settings: {steps: 17600, groups: 4, bins: 49, bin_limit: 8, batch_size: 192, sequence_length: 6, horizon: 10, gamma: 0.97, actor_lr: 2.0e-3, lr_decay_steps: 22000, reconstruction_coef: 5}
+
+- algorithms: [dreamer]
+  envs: [native/Catch]
+  settings: {steps: 10000, warmup_steps: 400, classes: 8, bins: 25, bin_limit: 3, batch_size: 120, sequence_length: 5, horizon: 5, gamma: 0.9, actor_lr: 1.0e-3, entropy_coef: 0.01, reconstruction_coef: 3}

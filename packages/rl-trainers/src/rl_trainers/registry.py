@@ -33,6 +33,22 @@ ALGORITHMS = {
     "crossq": Entry("CrossQ", "bounded", "SAC with batch renormalisation instead of target networks"),
     "tqc": Entry("TQC", "bounded", "SAC with truncated quantile critics"),
     "dreamer": Entry("Dreamer", "bounded", "DreamerV3: learning in a world model", "world_models.dreamer"),
+    "bc": Entry("BC", "any", "Behaviour cloning of a dataset", "offline.bc"),
+    "cql": Entry("CQL", "bounded", "Conservative Q-learning from a dataset", "offline.cql"),
+    "iql": Entry("IQL", "bounded", "Implicit Q-learning from a dataset", "offline.iql"),
+    "td3-bc": Entry("TD3BC", "bounded", "TD3 that stays near a dataset's actions", "offline.td3_bc"),
+    "decision-transformer": Entry(
+        "DecisionTransformer", "any", "Cloning given the return to come", "offline.decision_transformer"
+    ),
+    "online-decision-transformer": Entry(
+        "OnlineDecisionTransformer", "any", "The same, going on in the env", "offline.decision_transformer"
+    ),
+    "gail": Entry("GAIL", "any", "Adversarial imitation of a dataset, by PPO", "offline.gail"),
+    "fqe": Entry("FQE", "any", "Fitted Q evaluation of another run; see `rl estimate`", "offline.fqe"),
+    "neural-ucb": Entry("NeuralUCB", "discrete", "A contextual bandit with optimism", "bandits.neural"),
+    "neural-ts": Entry(
+        "NeuralTS", "discrete", "A contextual bandit with Thompson sampling", "bandits.neural"
+    ),
     "ippo": Entry("IPPO", "any", "PPO for each of several agents, or in self-play", "multi_agent.ppo"),
     "mappo": Entry("MAPPO", "any", "Multi-agent PPO with centralised critics", "multi_agent.ppo"),
     "iddpg": Entry("IDDPG", "bounded", "DDPG for each of several agents", "multi_agent.actor_critic"),

@@ -68,7 +68,7 @@ class QLearning(OffPolicy):
         epsilon = Linear(config.epsilon_start, config.epsilon_end, config.epsilon_steps, config.warmup_steps)
         self.behaviour = EpsilonGreedy(self.actor_policy, spec, epsilon)
         self.to(config.device)
-        self.optimizer = self.make_optimizer(self.actor_policy.parameters())
+        self.optimizer = self.make_optimizer([*self.actor_policy.parameters(), *self.loss.parameters()])
 
     @abstractmethod
     def make_loss(self, network: nn.Module, **options: Any) -> Any: ...

@@ -56,7 +56,7 @@ class Actions(nn.Module):
 
     def to_env(self, action: Any) -> Any:
         """The env's form of a network's action, held within the env's bounds."""
-        real, choice = self._apart(action)
+        real, choice = self.apart(action)
         entries = {}
         if real is not None:
             real = torch.addcmul(self.centre, real, self.radius).clamp(self.low, self.high)
@@ -101,7 +101,8 @@ class Actions(nn.Module):
         ]
         return {"choice": _joined(parts)} if self.reals else _joined(parts)
 
-    def _apart(self, action: Any) -> tuple[Tensor | None, Tensor | None]:
+    def apart(self, action: Any) -> tuple[Tensor | None, Tensor | None]:
+        """The real block and the choices of a network's action."""
         if self.reals and self.counts:
             return action["real"], action["choice"]
         return (action, None) if self.reals else (None, action)
@@ -169,6 +170,11 @@ class JointActions(Actions):
 
     def _from_indices(self, indices: Tensor) -> Tensor:
         return (indices * self.strides).sum(-1)
+
+
+def side_by_side(action: Any) -> Tensor:
+    """An action of `RelaxedActions` as one vector."""
+    return action if isinstance(action, Tensor) else torch.cat((action["real"], action["choice"]), -1)
 
 
 def _bounds(leaf: Spec) -> Tensor:

@@ -1,0 +1,96 @@
+"""Minari datasets, read and written through the `minari` package."""
+
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..extras import require
+from ..fields import REWARD, TERMINATED, TRUNCATED
+from ..leaves import nest
+from .steps import Columns, DatasetError, episode, under
+
+_ROLES = ("observation", "action")
+
+
+def _minari() -> Any:
+    return require("minari", "A Minari dataset", install="'minari[hdf5,hf]' pillow")
+
+
+def locate(dataset_id: str) -> Path:
+    """The dataset's folder. Minari downloads one that it does not have."""
+    return Path(_minari().load_dataset(dataset_id, download=True).storage.data_path)
+
+
+def read_minari(path: Path) -> Iterator[Columns]:
+    for found in (
+        _minari().MinariDataset(path / "data" if (path / "data").is_dir() else path).iterate_episodes()
+    ):
+        steps = len(found.rewards)
+        # An info has a row for the reset too.
+        info = {
+            key: values[-steps:]
+            for key, values in under(("info",), found.infos or {}).items()
+            if values.dtype.kind in "biuf" and values.shape[:1] in ((steps,), (steps + 1,))
+        }
+        where, terminated = f"{path}, episode {found.id}", bool(found.terminations[-1:].any())
+        columns = episode(where, found.observations, found.actions, found.rewards, terminated, info)
+        yield columns | {TRUNCATED: columns[TRUNCATED] | found.truncations.astype(bool)}
+
+
+def write_minari(dataset_id: str, episodes: Iterable[Columns], **options: Any) -> None:
+    """`options` go to `create_dataset_from_buffers`. Without `env` or spaces, these are unbounded boxes."""
+    minari, episodes = _minari(), iter(episodes)
+    folder = minari.storage.get_dataset_path(dataset_id)
+    if folder.exists():
+        raise DatasetError(f"Minari already has a dataset {dataset_id}, in {folder}. Choose another id.")
+    first = next(episodes)
+    if options.get("env") is None:
+        options = {f"{role}_space": _space(nest(first)[role]) for role in _ROLES} | options
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(is set to None|env_spec is None)")
+            dataset = minari.create_dataset_from_buffers(dataset_id, [], **{"jpeg_encoding": False} | options)
+        dataset.storage.update_episodes(_buffer(dataset, steps) for steps in chain([first], episodes))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _space(value: Any) -> Any:
+    spaces = require("gymnasium.spaces", "A Minari dataset", install="gymnasium")
+    if isinstance(value, dict):
+        return spaces.Dict({name: _space(part) for name, part in value.items()})
+    if value.dtype.kind in "iu":
+        return spaces.Box(np.iinfo(value.dtype).min, np.iinfo(value.dtype).max, value.shape[1:], value.dtype)
+    low, high = (0, 1) if value.dtype == bool else (-np.inf, np.inf)
+    return spaces.Box(low, high, value.shape[1:], value.dtype)
+
+
+def _buffer(dataset: Any, steps: Columns) -> Any:
+    seen = {
+        key: np.concatenate((steps[key], steps["next", *key][-1:]))
+        for key in steps
+        if key[0] == "observation"
+    }
+    return _minari().data_collector.EpisodeBuffer(
+        observations=_arranged(nest(seen)["observation"], dataset.observation_space),
+        actions=_arranged(nest(steps)["action"], dataset.action_space),
+        rewards=steps[REWARD],
+        terminations=steps[TERMINATED],
+        truncations=steps[TRUNCATED],
+        infos={},
+    )
+
+
+def _arranged(value: Any, space: Any) -> Any:
+    """The parts of a tuple space have the keys "0", "1", ..., and Minari wants a tuple again."""
+    if not isinstance(value, dict):
+        return value
+    if isinstance(space.spaces, tuple):
+        return tuple(_arranged(value[str(place)], part) for place, part in enumerate(space.spaces))
+    return {name: _arranged(part, space[name]) for name, part in value.items()}

@@ -1,0 +1,75 @@
+"""Generative adversarial imitation (Ho and Ermon, 2016): PPO on a reward for resembling the dataset."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_objectives.losses import GAILLoss
+
+from .. import learners
+from ..algorithm import Metrics, Source
+from ..algorithms.ppo import PPO, PPOConfig
+from ..config import NonNegative, Positive, Size
+from ..networks.actions import RelaxedActions, side_by_side
+from ..networks.encoder import Encoder
+from .data import DataSettings, open_dataset, reseed
+
+
+@dataclass(frozen=True, kw_only=True)
+class GAILConfig(DataSettings, PPOConfig):
+    discriminator_lr: Positive = 1e-3
+    """The discriminator's learning rate."""
+    discriminator_steps: Size = 8
+    """Its gradient steps for each rollout, each on minibatch_size steps of the policy and of the expert."""
+    gradient_penalty: NonNegative = 0.1
+    """Weight of the penalty that keeps the discriminator smooth."""
+    imitation_reward: Literal["positive", "negative", "logit"] = "positive"
+    """positive is -log(1 - D) and favours long episodes; negative is log D and favours short ones."""
+
+
+class GAIL(PPO):
+    """The env's own rewards are only reported."""
+
+    Config = GAILConfig
+    config: GAILConfig
+
+    def __init__(self, config: GAILConfig) -> None:
+        super().__init__(config)
+        self.codes = RelaxedActions(self.task.action_spec)
+        self.encoder = Encoder(self.task.observation_spec, normalize=True, images=config.images)
+        discriminator = self.make_mlp(self.encoder.out_features + self.codes.reals + self.codes.logits, 1)
+        self.adversary = GAILLoss(discriminator, gradient_penalty=config.gradient_penalty)
+        self.to(config.device)
+        parameters = [*self.encoder.parameters(), *discriminator.parameters()]
+        self.adversary_optimizer = self.make_optimizer(parameters, lr=config.discriminator_lr)
+
+    def source(self) -> Source:
+        self._dataset = open_dataset(self)
+        return super().source()
+
+    def _pairs(self, steps: TensorDict) -> Any:
+        action = side_by_side(self.codes.from_env(steps.get("action")))
+        return TensorDict(
+            observation=self.encoder(steps.get("observation")), action=action, batch_size=steps.shape
+        )
+
+    def reward(self, batch: TensorDict) -> tuple[Tensor, Metrics]:
+        config, own = self.config, batch.select("observation", "action").reshape(-1)
+        self.encoder.observe(own.get("observation"))
+        learners.follow_leader(self.encoder.buffers())
+        for _ in range(config.discriminator_steps):
+            expert = self._pairs(reseed(self._dataset).sample(config.minibatch_size).to(config.device))
+            chosen = self._pairs(own[torch.randint(len(own), (config.minibatch_size,))])
+            output = self.adversary(chosen.set("expert", expert))
+            self.adversary_optimizer.step(output.loss)
+        with torch.no_grad():
+            pairs = self._pairs(batch)
+            logit = self.adversary.discriminator(pairs.get("observation"), pairs.get("action")).squeeze(-1)
+        imitation = {"positive": F.softplus, "negative": F.logsigmoid, "logit": torch.clone}
+        reward = imitation[config.imitation_reward](logit)
+        total, metrics = super().reward(batch.copy().set(("next", "reward"), reward))
+        return total, metrics | output.metrics | {"imitation_reward": reward.mean()}
