@@ -22,10 +22,12 @@ class Source(Protocol):
     One that draws from a buffer may report in `sample_seconds` how long that took in the last `advance`.
     """
 
-    steps: int
-    """Progress, in the unit of the `steps` setting."""
     finished: list[tuple[float, int]]
     """Return and length of each episode that ended in the last `advance`."""
+
+    @property
+    def steps(self) -> int:
+        """Progress, in the unit of the `steps` setting."""
 
     def advance(self) -> Iterator[TensorDict]:
         """Takes some steps and yields the batches to learn from, if any."""
