@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import rl_envs
 from rl_envs.native.boards import InARow
 from rl_trainers import RunError, Trainer
+from rl_trainers.cli import main
 from rl_trainers.sources.searched import value_targets
 
 
@@ -98,6 +99,13 @@ def test_the_saved_policy_searches_without_exploring(tmp_path):
     rollout = rl_envs.make("native/TicTacToe", 8).rollout(3, Trainer.load(tmp_path).policy().train())
     assert (rollout["action"] == rollout["action"][0]).all()
     assert_close(rollout["search_policy"] * 5, (rollout["search_policy"] * 5).round())
+
+
+@pytest.mark.parametrize(("words", "expected"), [(["-2", "2"], (-2, 2)), (["null"], None)])
+def test_the_value_range_is_typed_like_any_list(words, expected, tmp_path):
+    flags = ["--env", "native/TicTacToe", "--steps", "0", "--out", str(tmp_path), "--value-range", *words]
+    assert main(["train", "alphazero", *flags]) == 0
+    assert Trainer.load(tmp_path).config.value_range == expected
 
 
 def test_a_game_that_is_not_zero_sum_is_refused(tmp_path, monkeypatch):

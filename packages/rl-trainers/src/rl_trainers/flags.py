@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 import re
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from .config import Config, describe
 from .errors import RunError, unknown
@@ -61,6 +61,7 @@ def _value(name: str, words: list[str], annotation: Any) -> Any:
         return text
     if annotation == tuple[str, ...] and any(":" in word for word in words) and not text.startswith("["):
         return words  # such as `browser:a.org,b.org`, where commas and spaces belong to the item
-    if get_origin(annotation) is tuple and not text.startswith("["):
+    is_list = tuple in map(get_origin, (annotation, *get_args(annotation)))
+    if is_list and text != "null" and not text.startswith("["):
         text = f"[{', '.join(text.replace(',', ' ').split())}]"
     return parse_yaml(text, _flag(name))

@@ -27,7 +27,7 @@ from ..sources.searched import SearchedSteps
 from ..task import Task
 from .off_policy import ReplayConfig
 
-SCORES = {"puct": PUCT, "ucb1": UCB1, "ucb1-tuned": UCB1Tuned, "exp3": EXP3}
+SCORES: dict[str, Any] = {"puct": PUCT, "ucb1": UCB1, "ucb1-tuned": UCB1Tuned, "exp3": EXP3}
 EVALUATION_ENVS = 256
 
 

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 
 
 def value_targets(rollout: TensorDict, following: Tensor, *, gamma: float, lmbda: float) -> Tensor:
-    """Each mover's lambda-return over the search's values. `following` is the value of each successor,
-    which serves where no search of it is in the rollout."""
+    """Each mover's lambda-return over the search's values.
+
+    `following` is the network's value of each successor, for those that the rollout holds no search of.
+    """
     outcome = rollout.get("next")
     searched = ~outcome.get("done")
     searched[:, -1] = False
@@ -37,7 +39,9 @@ class SearchedSteps(Buffered):
 
     @torch.no_grad()
     def _store(self, rollout: TensorDict) -> None:
-        agent, outcome = self._agent, rollout.get("next")
+        agent = self._agent
+        rollout = rollout.to(agent.config.device)
+        outcome = rollout.get("next")
         if "agent_reward" in outcome and outcome.get("agent_reward").sum(-1).abs().max() > 1e-4:
             raise RunError(f"The players' rewards in {agent.task.name} do not sum to 0. Try ippo or idqn.")
         _, following = agent.network(outcome.get("observation"))
