@@ -1,6 +1,6 @@
 """One GRPO step against TRL's: time and peak memory, each contender in a process of its own.
 
-    python benchmarks/grpo.py [--steps N] [--threads N] [--model NAME]
+    python benchmarks/grpo.py [--steps N] [--peer-steps N] [--threads N] [--model NAME]
 
 Both train all weights with AdamW in float32 on the same prompts and reward: 4 prompts x 8 samples, 16 new
 tokens, no KL term and no gradient checkpointing. The first step is not timed, and neither side's figures
@@ -31,19 +31,25 @@ class Record:
     """When each step ended, and the process's peak memory by then."""
 
     def __init__(self) -> None:
-        self.ends: list[float] = []
+        self.ends: list[tuple[float, float]] = []
         self.gigabytes = 0.0
         self.trained: list[float] = []
 
     def step_ended(self, trained_share: float = 1.0) -> None:
-        self.ends.append(time.perf_counter())
+        self.ends.append((time.perf_counter(), time.process_time()))
         self.trained.append(trained_share)
         unit = 1 if sys.platform == "darwin" else 1024
         self.gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
-    @property
-    def seconds(self) -> float:
-        return (self.ends[-1] - self.ends[0]) / (len(self.ends) - 1)
+    def seconds(self, *, cpu: bool = False) -> float:
+        return (self.ends[-1][cpu] - self.ends[0][cpu]) / (len(self.ends) - 1)
+
+    def line(self, name: str, peer: "Record") -> str:
+        speed = (
+            f"{self.seconds():.1f} | {self.seconds(cpu=True):.1f} | {peer.seconds() / self.seconds():.1f}x"
+        )
+        memory = f"{self.gigabytes:.1f} | {self.gigabytes / peer.gigabytes:.0%}"
+        return f"| {name} | {speed} | {memory} | {statistics.fmean(self.trained[1:]):.0%} |"
 
 
 def ours(options: argparse.Namespace, folder: str, skip: bool) -> Record:
@@ -73,7 +79,7 @@ def theirs(options: argparse.Namespace, folder: str) -> Record:
 
     torch.set_num_threads(options.threads)
     record, task = Record(), make_task("arithmetic", **TASK_OPTIONS)
-    prompts = task.batch(0, PROMPTS * (options.steps + 1))
+    prompts = task.batch(0, PROMPTS * (options.peer_steps + 1))
     rows = Dataset.from_list([{"prompt": each.messages, "answer": each.data["answer"]} for each in prompts])
 
     class Clock(TrainerCallback):
@@ -87,7 +93,7 @@ def theirs(options: argparse.Namespace, folder: str) -> Record:
 
     config = GRPOConfig(
         output_dir=folder,
-        max_steps=options.steps + 1,
+        max_steps=options.peer_steps + 1,
         per_device_train_batch_size=PROMPTS * SAMPLES,
         num_generations=SAMPLES,
         max_completion_length=NEW_TOKENS,
@@ -118,21 +124,21 @@ def alone(contender: Any, options: argparse.Namespace, *arguments: Any) -> Recor
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument(
+        "--peer-steps", type=int, default=3, help="TRL's timed steps, which all do equal work"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS=str(options.threads), HF_HUB_DISABLE_TELEMETRY="1")
     peer, met = alone(theirs, options), True
-    print(f"| | Seconds a step | Speed | Peak GB | Memory | Episodes trained on |\n{'| --- ' * 6}|")
-    print(f"| TRL | {peer.seconds:.1f} | 1x | {peer.gigabytes:.1f} | 100% | 100% |", flush=True)
+    print("| | Seconds a step | CPU seconds | Speed | Peak GB | Memory | Episodes trained on |")
+    print("| --- " * 7 + "|", peer.line("TRL", peer), sep="\n", flush=True)
     for name, skip in {"without skipping": False, "with skipping": True}.items():
         record = alone(ours, options, skip)
-        speed, memory = peer.seconds / record.seconds, record.gigabytes / peer.gigabytes
-        figures = f"{record.seconds:.1f} | {speed:.1f}x | {record.gigabytes:.1f} | {memory:.0%}"
-        print(
-            f"| rl train grpo, {name} | {figures} | {statistics.fmean(record.trained[1:]):.0%} |", flush=True
-        )
-        met &= speed >= SPEED_TARGET and memory <= MEMORY_TARGET
+        print(record.line(f"`rl train grpo`, {name}", peer), flush=True)
+        met &= peer.seconds() >= SPEED_TARGET * record.seconds()
+        met &= record.gigabytes <= MEMORY_TARGET * peer.gigabytes
     return 0 if met else 1
 
 

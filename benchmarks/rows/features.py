@@ -34,7 +34,7 @@ ROWS = [
     *memory("ppo", 30_000, "discrete"),
     *memory("dqn", 10_000, "discrete"),
     *memory("sac", 10_000, "continuous"),
-    Row("ppo", "native/Catch", 30_000, 0.9, _SETTINGS["ppo"], "pixels", episodes=200),
+    Row("ppo", "native/Catch", 60_000, 0.9, _SETTINGS["ppo"] | {"lr": 0.001}, "pixels", episodes=200),
     Row("dqn", "native/Catch", 8_000, 0.9, _SETTINGS["dqn"] | {"batch_size": 64}, "pixels", episodes=200),
     cue("ppo", "masked", 10_000, {"masked": True}),
     cue("dqn", "masked", 5_000, {"masked": True}),

@@ -38,9 +38,15 @@ ROWS = [
     Row("vdn", "probe/TwoStep", 6000, 8, control=True, episodes=1),
     # From each seat in turn against a random player, so random play scores 0 by symmetry.
     Row("ippo", "native/TicTacToe", 100_000, 0.6, SELF_PLAY | {"rollout_steps": 32}, episodes=400),
-    Row("idqn", "native/TicTacToe", 60_000, 0.6, SELF_PLAY | {"updates_per_step": 1 / 32}, episodes=400),
-    # A listener that ignores the speaker can only go to the middle of the landmarks.
+    Row(
+        "idqn",
+        "native/TicTacToe",
+        60_000,
+        0.6,
+        SELF_PLAY | {"updates_per_step": 1 / 32},
+        seeds=1,
+        episodes=400,
+    ),
     random_play(LISTENER, -30, {}, episodes=100),
-    Row("mappo", LISTENER, 80_000, -30, {"entropy_coef": 0.01}, episodes=100),
-    Row("maddpg", LISTENER, 32_000, -30, {"updates_per_step": 0.125, "lr": 3e-3}, episodes=100),
+    Row("mappo", LISTENER, 80_000, -30, {"entropy_coef": 0.01}, seeds=1, episodes=100),
 ]

@@ -5,7 +5,7 @@ import torch
 from small_models import plain_log_probs, small_model
 
 from rl_llm import add_lora, merged_weights
-from rl_llm.engines import Sampling
+from rl_llm.engines import Sampling, WeightFiles
 
 # Of unequal lengths, with a repeat, a common start and the end-of-text id inside.
 PROMPTS = [[5, 2, 6], [5, 2, 6], [5, 2, 9, 9, 9, 4, 4, 7], [5, 8]]
@@ -66,7 +66,7 @@ class EngineContract:
         )
 
     @pytest.mark.parametrize("lora", [False, True])
-    def test_new_weights_replace_a_cached_prompt(self, engine, lora):
+    def test_new_weights_replace_a_cached_prompt(self, engine, lora, tmp_path):
         changed = add_lora(self.model(), 4) if lora else self.model(seed=1)
         for name, parameter in changed.named_parameters():
             if "lora_" in name:
@@ -76,7 +76,9 @@ class EngineContract:
         sampling = Sampling(8, stop=(), seed=0)
         assert gap(changed, prompts, engine.generate(prompts, sampling)) > 0.5
         try:
-            engine.load_weights(merged_weights(changed))
+            files = WeightFiles(tmp_path)
+            files.send(merged_weights(changed))
+            engine.load_weights(files.receive())
             assert gap(changed, prompts, engine.generate(prompts, sampling)) < self.tolerance
         finally:
             engine.load_weights(merged_weights(self.model()))

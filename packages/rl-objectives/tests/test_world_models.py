@@ -122,7 +122,7 @@ def test_world_model_loss_equals_a_loop():
         for time in range(length):
             step = batch[row, time]
             assert_close(output.latent[row, time], latent.detach())
-            inputs = rssm.inputs(latent[N:], step["action"].clamp(-1, 1))
+            inputs = rssm.inputs(latent[N:], step["action"].clamp(-1, 1) * math.sqrt(N))
             reset, candidate, update = rssm.gates(torch.cat((latent[:N], inputs))).split(N)
             update = (update - 1).sigmoid()
             memory = update * (reset.sigmoid() * candidate).tanh() + (1 - update) * latent[:N]

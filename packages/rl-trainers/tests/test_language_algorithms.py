@@ -68,6 +68,15 @@ def test_ilql_saves_a_model_that_beats_its_data_unless_it_only_imitates(task, tm
     assert statistics.fmean(trainer.evaluate()) > -0.05
 
 
+def test_a_task_supplies_examples_and_the_measure(task, tmp_path):
+    own = {"data": None, "task": task.prompts, "reward": task.reward(), "max_new_tokens": 2}
+    trainer = task.create("sft", tmp_path, steps=25, **own)
+    assert statistics.fmean(trainer.evaluate()) < 0.5
+    assert statistics.fmean(trainer.run(quiet=True).evaluate()) == 1
+    pairs = task.create("dpo", tmp_path / "dpo", **own).algorithm.examples
+    assert {(chosen.tokens[-2], rejected.tokens[-2]) for chosen, rejected in pairs} == {(9, 10), (10, 9)}
+
+
 @pytest.mark.parametrize("lora_rank", [0, 8])
 def test_a_saved_reward_model_scores_as_it_did_in_training(task, tmp_path, lora_rank):
     algorithm = task.train("reward-model", tmp_path, steps=5, lora_rank=lora_rank).algorithm
@@ -196,6 +205,9 @@ def test_mistakes_are_named_before_a_run_folder_is_made(task, tmp_path, algorith
 
 
 def test_data_and_rewards_that_cannot_teach_stop_the_run(task, tmp_path):
+    wordy = task.write("wordy", [{"prompt": "sky", "answer": "blue " * 40}])
+    with pytest.raises(RunError, match="solution have 43 tokens"):
+        task.create("sft", tmp_path, data=None, task=wordy, reward="exact", max_new_tokens=2)
     with pytest.raises(RunError, match="no finite `reward`"):
         task.create("ilql", tmp_path, data=task.prompts)
     with pytest.raises(RunError, match="No episode of 10 batches got a reward.*the judge is down"):  # noqa: RUF043

@@ -141,7 +141,7 @@ class Agent(Algorithm):
         """Lets the normalisers see a fresh rollout."""
         if self.config.normalize_observations or self.curiosity is not None:
             seen = rollout[rollout.get("mask")] if "mask" in rollout else rollout
-            for owner in filter(None, (self.actor_policy.trunk, self.curiosity)):
+            for owner in filter(None, (self.actor_policy, self.curiosity)):
                 for module in owner.modules():
                     if isinstance(module, Encoder):
                         module.observe(seen.get("observation"))

@@ -11,18 +11,22 @@ from .mlp import MLP, QHead, SimBa, init_orthogonal
 from .noise import GSDE, ConsistentDropout, NoisyLinear, resample_noise
 from .normalization import BatchRenorm, RunningMoments
 from .target import Target
+from .two_hot import TwoHot, TwoHotHead
+from .world import RSSM, ConvDecoder, WorldModel
 
 __all__ = [
     "GRU",
     "GSDE",
     "LSTM",
     "MLP",
+    "RSSM",
     "AgentMLP",
     "AgentNetwork",
     "BatchRenorm",
     "Categorical",
     "Composite",
     "ConsistentDropout",
+    "ConvDecoder",
     "ConvNet",
     "Delta",
     "Distribution",
@@ -43,7 +47,10 @@ __all__ = [
     "Target",
     "Transformer",
     "TruncatedNormal",
+    "TwoHot",
+    "TwoHotHead",
     "VDNMixer",
+    "WorldModel",
     "init_orthogonal",
     "masked",
     "resample_noise",

@@ -53,7 +53,8 @@ class RSSM(nn.Module):
             needed = [*latent.shape[:-1], self.action_features]
             raise ValueError(f"action has shape {list(action.shape)}, but this model needs {needed}.")
         memory, codes = latent[..., : self.state_size], latent[..., self.state_size :]
-        inputs = self.inputs(codes, action.to(latent.dtype).clamp(-1, 1))
+        # Scaled so that an action weighs as much as all the one-hot vectors together.
+        inputs = self.inputs(codes, action.to(latent.dtype).clamp(-1, 1) * self._grid[0] ** 0.5)
         reset, candidate, update = self.gates(torch.cat((memory, inputs), -1)).chunk(3, -1)
         # The offset makes a new network keep most of what it remembers.
         return torch.lerp(memory, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())

@@ -93,9 +93,18 @@ class Offline(LanguageAlgorithm):
         )
 
     def _solved(self, task: Task, prompts: Sequence[Prompt]) -> list[Example]:
+        examples: list[Example]
         if self.paired:
-            return [*task.preferences(self.chat, prompts)]
-        return [[each] for each in task.demonstrations(self.chat, prompts)]
+            examples = [*task.preferences(self.chat, prompts)]
+        else:
+            examples = [[each] for each in task.demonstrations(self.chat, prompts)]
+        longest = max((each.tokens for example in examples for each in example), key=len, default=[])
+        if self.max_length is not None and len(longest) > self.max_length:
+            raise RunError(
+                f"{self.config.task}: a prompt and its solution have {len(longest)} tokens, but the context "
+                f"holds {self.max_length}. They end in {self.chat.decode(longest[-20:])!r}."
+            )
+        return examples
 
     def collate(self, examples: Sequence[Example]) -> TensorDict:
         batch = as_batch([sequence for example in examples for sequence in example]).to(self.model.device)

@@ -1,6 +1,5 @@
 """Acting in the real env from a world model's latent."""
 
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
