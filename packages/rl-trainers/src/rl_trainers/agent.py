@@ -52,6 +52,8 @@ class AgentConfig(Config):
     """How many failed workers are replaced before the run stops."""
     eval_max_steps: Size = 30_000
     """An evaluation episode is cut after this many steps."""
+    eval_video: bool = False
+    """Film one episode at each evaluation, into the run's videos folder."""
     gamma: Fraction = 0.99
     """Discount."""
     lr_decay_steps: Count = 0

@@ -57,6 +57,8 @@ class Config:
     """The learning rate."""
     max_grad_norm: Positive | None = None
     """Gradients are scaled down to this norm."""
+    schedules: dict[str, dict[Count, Real]] = field(default_factory=dict)
+    """A setting's values at some steps, joined by straight lines: '{entropy_coef: {0: 0.01, 1e5: 0}}'."""
     optimizer: str = "adam"
     """The name of an optimizer in torch.optim, such as adamw, rmsprop or sgd; or lion."""
     optimizer_options: dict[str, Any] = field(default_factory=dict)
@@ -67,6 +69,10 @@ class Config:
     """With bfloat16 the networks compute in that type, while weights and losses stay in float32."""
     log_every: Size = 1000
     """Steps between rows of metrics.csv."""
+    loggers: tuple[Literal["tensorboard", "wandb", "mlflow", "trackio"], ...] = ()
+    """Where those rows go as well: tensorboard, wandb, mlflow, trackio."""
+    logger_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Keyword arguments for each logger, such as '{wandb: {project: robots}}'."""
     checkpoint_seconds: Positive = 60.0
     """Seconds of training between checkpoints."""
     keep_checkpoints: Size = 1

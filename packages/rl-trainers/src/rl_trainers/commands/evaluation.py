@@ -1,0 +1,28 @@
+"""`rl eval`."""
+
+import argparse
+import json
+import statistics
+
+from .arguments import count
+
+
+def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.add_argument("--episodes", type=count, metavar="N", help="(default: the run's eval_episodes)")
+    parser.add_argument("--seed", type=count, help="(default: derived from the run's seed)")
+    parser.add_argument("--device", default="cpu", help="(default: cpu)")
+    parser.add_argument("--checkpoint", metavar="STEP", help="A saved step, or best. (default: the last)")
+    parser.add_argument("--json", action="store_true", help="Print mean_return and returns as JSON.")
+    options = parser.parse_args(arguments)
+
+    from ..trainer import Trainer
+
+    trainer = Trainer.load(options.run, device=options.device, checkpoint=options.checkpoint)
+    returns = trainer.evaluate(options.episodes, seed=options.seed)
+    mean = statistics.fmean(returns)
+    if options.json:
+        print(json.dumps({"mean_return": mean, "returns": returns, "steps": trainer.steps}))
+    else:
+        spread = f"{min(returns):,.2f} to {max(returns):,.2f}"
+        print(f"Mean return {mean:,.2f} over {len(returns)} episodes ({spread}), at step {trainer.steps:,}.")
