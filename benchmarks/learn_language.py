@@ -22,7 +22,7 @@ from rl_llm import load_model
 from rl_llm.tasks import make_task
 from rl_trainers import Trainer
 
-COMMON = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "precision": "bfloat16"}
+COMMON = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 # "What is 19 + 20?", rewarded if the last number of the reply is the sum. 353 prompts, and 88 held out.
 SUMS = {"task": "arithmetic", "max_new_tokens": 16}
 VLLM = {"engine": "vllm", "max_length": 128, "engine_options": {"enforce_eager": True}}

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 from .errors import Interrupted, RunError
 
 if TYPE_CHECKING:
+    from .algorithm import Algorithm
     from .callback import Callback
+    from .config import Config
     from .trainer import Trainer, train
 
-__all__ = ["Callback", "Interrupted", "RunError", "Trainer", "train"]
+__all__ = ["Algorithm", "Callback", "Config", "Interrupted", "RunError", "Trainer", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -36,7 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise unknown("command", name, COMMANDS, "`rl --help` shows them all.")
         module, function, summary = COMMANDS[name]
         command = getattr(importlib.import_module(f".commands.{module}", __package__), function)
-        return command(argparse.ArgumentParser(f"rl {name}", description=summary, allow_abbrev=False), rest) or 0
+        return (
+            command(argparse.ArgumentParser(f"rl {name}", description=summary, allow_abbrev=False), rest) or 0
+        )
     except Interrupted as interruption:
         print(interruption, file=sys.stderr)
         return 128 + interruption.signal_number

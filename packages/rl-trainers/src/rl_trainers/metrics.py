@@ -73,7 +73,10 @@ class Tally:
 
 def finite_numbers(metrics: Mapping[str, torch.Tensor], batch: TensorDict) -> dict[str, float]:
     """The metrics as floats. If one is not finite, the data is blamed before the arithmetic on it."""
-    numbers = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
+    values: Any = list(metrics.values())
+    # A GPU is asked once for all of them.
+    on_gpu = bool(values) and isinstance(values[0], torch.Tensor) and not values[0].is_cpu
+    numbers = dict(zip(metrics, torch.stack(values).tolist() if on_gpu else map(float, values), strict=True))
     for name, value in numbers.items():
         if not math.isfinite(value):
             require_finite(batch)

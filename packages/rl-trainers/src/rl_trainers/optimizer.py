@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import learners
-from .update_rules import make_rule
+from .update_rules import LeanAdam, make_rule
 
 
 class Optimizer:
@@ -46,6 +46,17 @@ class Optimizer:
         if self._pending >= self._accumulate:
             self._apply(gradients, norm)
         return norm
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether `step_by` can stand in for `step`."""
+        return isinstance(self._rule, LeanAdam) and self._accumulate == 1 and learners.count() == 1
+
+    def step_by(self, gradients: list[Tensor], norm: float) -> None:
+        """Moves the weights on the CPU by gradients that were found without autograd, and have that norm."""
+        clipped = self.max_grad_norm is not None and norm > self.max_grad_norm
+        excess = torch.tensor(norm / self.max_grad_norm) if self.max_grad_norm and clipped else None
+        self._rule.step(gradients, self.lr * self._lr_factor, excess)
 
     def _gradients(self) -> list[Any]:
         for parameter in self.parameters:

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, NamedTuple
 
-from .errors import unknown
+from . import plugins
+from .errors import RunError, unknown
 
 if TYPE_CHECKING:
     from .algorithm import Algorithm
@@ -72,7 +73,14 @@ ALGORITHMS = {
 
 
 def find(name: str) -> "type[Algorithm]":
-    """Imports the algorithm called `name`."""
+    """Imports the algorithm called `name`, which for one of the user's is `module:Class`."""
+    if ":" in name:
+        from .algorithm import Algorithm
+
+        found = plugins.load(name)
+        if not (isinstance(found, type) and issubclass(found, Algorithm) and hasattr(found, "Config")):
+            raise RunError(f"{name} should be a subclass of rl_trainers.Algorithm that has a `Config`.")
+        return found
     if name not in ALGORITHMS:
         raise unknown("algorithm", name, ALGORITHMS, "`rl list` shows them all.")
     path = ALGORITHMS[name].module or f"algorithms.{name.replace('-', '_')}"

@@ -1,5 +1,6 @@
 """The env that a run trains on: how to build it, and its specs."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import rl_envs
 from rl_envs import Env, transforms
 
+from . import plugins
 from .errors import RunError
 
 Preprocess = Literal["none", "atari"]
@@ -40,8 +42,23 @@ class Task:
 
 
 def _make(env: str, options: dict[str, Any], preprocess: Preprocess, device: str, num_envs: int) -> Env:
+    steps: Any = ()
     if preprocess == "atari":
         # Rewards stay as they are, so that returns are the game's score. `reward_clip` is for learning.
         steps = transforms.atari(frames=ATARI_FRAMES, sign_rewards=False)
-        options = {"frameskip": 1, "obs_type": "grayscale"} | options | {"transforms": steps}
-    return rl_envs.make(env, num_envs=num_envs, device=device, **options)
+        options = {"frameskip": 1, "obs_type": "grayscale"} | options
+    task = _own(env) if ":" in env else env
+    if not isinstance(task, str) and not (isinstance(task, type) and issubclass(task, Env)):
+        if "num_envs" in inspect.signature(task).parameters:
+            return rl_envs.wrap(task(num_envs=num_envs, **options), device=device, transforms=steps)
+        task, options = partial(task, **options), {}
+    return rl_envs.make(task, num_envs=num_envs, device=device, transforms=steps, **options)
+
+
+def _own(env: str) -> Any:
+    """The factory `module:name`; or for Gymnasium's `module:Name-v0`, the id that the module registers."""
+    module, _, name = env.rpartition(":")
+    if name.isidentifier():
+        return plugins.load(env)
+    plugins.load(f"{module}:")
+    return name

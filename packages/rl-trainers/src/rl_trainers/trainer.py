@@ -11,19 +11,22 @@ from typing import Any
 
 import torch
 
-from . import learners, registry, settings
-from .algorithm import Source
+from . import learners, registry, reporting, settings
+from .algorithm import Algorithm, Source
 from .callback import Callback
 from .checkpoints import STATE, own_part
 from .config import Config
 from .errors import Interrupted, NotFinite, RunError
+from .fused import fuse
 from .metrics import Tally, finite_numbers
 from .precision import use_bfloat16
 from .progress import ProgressReport
 from .randomness import Randomness
 from .run_folder import RunFolder
+from .schedules import Schedules
 from .state_file import load_state, save_state
 from .stopping import deferred_signals
+from .threads import limited_threads
 
 
 class Trainer:
@@ -38,10 +41,12 @@ class Trainer:
         self._callbacks: list[Callback] = []
         self._stopping = self._created = False
         self._randomness = Randomness(config.seed, config.device)
+        self._schedules = Schedules(name, config)
         with self._own_torch():
-            self.algorithm = registry.find(name)(config)
+            self.algorithm: Algorithm = registry.find(name)(self._schedules.config)
         if config.precision == "bfloat16":
             use_bfloat16(self.algorithm)
+        fuse(self.algorithm)
         if not self._leading:
             # All learners start from the same weights, and then each draws its own numbers.
             self._randomness = Randomness(self.algorithm.data_seed, config.device)
@@ -119,7 +124,7 @@ class Trainer:
         episodes = self.config.eval_episodes if episodes is None else episodes
         # By default a seed that no training run has.
         seed = self.config.seed + 2**32 if seed is None else seed
-        with _threads(self.config.threads), Randomness(seed, self.config.device).active():
+        with limited_threads(self.config.threads), Randomness(seed, self.config.device).active():
             return self.algorithm.evaluate(episodes, seed)
 
     def stop(self) -> None:
@@ -131,14 +136,17 @@ class Trainer:
     ) -> "Trainer":
         """Trains up to `until` steps, by default the config's, and saves a checkpoint."""
         total = self.config.steps if until is None else until
-        self._callbacks, self._stopping = list(callbacks) * self._leading, False
+        self._stopping = False
         with ExitStack() as stack:
             if self._leading:
                 stack.enter_context(self._folder.locked())
                 stack.enter_context(self._discarding_false_start())
+                self._callbacks = [*reporting.callbacks_for(self.config), *callbacks]
             stack.enter_context(self._own_torch())
             source = stack.enter_context(closing(self.algorithm.source()))
             self._resume(source)
+            stack.callback(self._schedules.release)
+            self._schedules.attach(self.algorithm, source)
             signals = stack.enter_context(deferred_signals())
             report = stack.enter_context(ProgressReport(self.steps, total, quiet=quiet or not self._leading))
             stack.callback(self._tell, "on_end")
@@ -179,6 +187,7 @@ class Trainer:
 
     def _advance(self, source: Source) -> None:
         tally = self._tally
+        tally.add(self._schedules.move_to(tally.steps))
         try:
             for batch in source.advance():
                 started = time.perf_counter()
@@ -284,18 +293,8 @@ class Trainer:
 
     @contextmanager
     def _own_torch(self) -> Iterator[None]:
-        with _threads(self.config.threads), self._randomness.active():
+        with limited_threads(self.config.threads), self._randomness.active():
             yield
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    earlier = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(earlier)
 
 
 def _crossed(before: int, after: int, interval: int) -> bool:

@@ -1,0 +1,75 @@
+"""The NumPy shortcuts give what torch gives, and step aside for all that they do not recognise."""
+
+import copy
+
+import pytest
+import torch
+from test_algorithm_features import create, logged, weights
+
+import rl_envs
+from rl_trainers import trainer
+from rl_trainers.algorithms.ppo import PPO
+from rl_trainers.fused import fuse
+from rl_trainers.fused.acting import FusedPolicy
+
+FUSED = {
+    "choice": {"env": "CartPole-v1", "env_options": {"max_episode_steps": 6}, "hidden": [8, 5]},
+    "masked": {"env_options": {"masked": True, "observation": "dict"}, "entropy_coef": 0.1},
+    "normal": {"env": "Hopper-v5", "entropy_coef": 0.1, "log_std": -0.5, "activation": "relu"},
+    "linear": {"env": "Pendulum-v1", "hidden": [], "max_grad_norm": None, "normalize_observations": False},
+    "uneven parts": {"env": "Blackjack-v1", "minibatch_size": 5, "curiosity": 0.1, "shared_trunk": False},
+}
+
+
+def shortcuts(algorithm):
+    return isinstance(algorithm.behaviour, FusedPolicy), "learn" in vars(algorithm)
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_a_fused_run_has_the_weights_and_metrics_of_a_plain_one(case, tmp_path, monkeypatch):
+    settings = FUSED[case] | {"lr": 0.01, "clip": 0.02, "epochs": 3}
+    fused = create("ppo", tmp_path / "fused", **settings).run(quiet=True)
+    monkeypatch.setattr(trainer, "fuse", lambda algorithm: None)
+    plain = create("ppo", tmp_path / "plain", **settings).run(quiet=True)
+    assert (shortcuts(fused.algorithm), shortcuts(plain.algorithm)) == ((True, True), (False, False))
+    torch.testing.assert_close(weights(fused), weights(plain), atol=1e-4, rtol=1e-3)
+    assert any(float(row["clip_fraction"]) > 0 for row in logged(plain))
+    for ours, theirs in zip(logged(fused), logged(plain), strict=True):
+        numbers = [{name: float(text or 0) for name, text in row.items()} for row in (ours, theirs)]
+        assert numbers[0] == pytest.approx(numbers[1], rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"activation": "gelu"}, (False, False)),
+        ({"precision": "bfloat16"}, (False, False)),
+        ({"env_options": {"action": "hybrid"}}, (False, False)),
+        ({"env_options": {"observation": "pixels"}}, (True, False)),
+        ({"memory": "gru"}, (True, False)),
+        ({"optimizer": "sgd"}, (True, False)),
+        ({"value_clip": 0.2}, (True, False)),
+    ],
+)
+def test_what_is_not_recognised_is_left_to_torch(settings, expected, tmp_path):
+    assert shortcuts(create("ppo", tmp_path, **settings).algorithm) == expected
+
+
+def test_a_subclass_keeps_its_own_step(tmp_path):
+    class Mine(PPO):
+        def step(self, batch):
+            return super().step(batch)
+
+    algorithm = Mine(create("ppo", tmp_path).config)
+    fuse(algorithm)
+    assert shortcuts(algorithm) == (True, False)
+
+
+def test_a_copy_of_a_fused_policy_acts_with_its_own_weights(tmp_path):
+    original = create("ppo", tmp_path, env="CartPole-v1").algorithm.behaviour
+    env = rl_envs.make("CartPole-v1", num_envs=32, seed=0)
+    env.rollout(1, original)
+    twin = copy.deepcopy(original)
+    twin.actor.network.layers[-1].bias.data.copy_(torch.tensor([-50.0, 50.0]))
+    assert env.rollout(1, twin)["action"].all()
+    assert not env.rollout(1, original)["action"].all()
