@@ -65,7 +65,7 @@ class _MixedMember(_Member):
     """Only acts and prepares its inputs: the team has the loss and the optimizer."""
 
     def make_loss(self, network: nn.Module, **options: Any) -> Any:
-        return None
+        return nn.Module()
 
     def make_optimizer(self, *arguments: Any, **options: Any) -> Any:
         return None
