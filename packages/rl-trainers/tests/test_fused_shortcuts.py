@@ -25,18 +25,42 @@ def shortcuts(algorithm):
     return isinstance(algorithm.behaviour, FusedPolicy), "learn" in vars(algorithm)
 
 
-@pytest.mark.parametrize("case", FUSED)
-def test_a_fused_run_has_the_weights_and_metrics_of_a_plain_one(case, tmp_path, monkeypatch):
-    settings = FUSED[case] | {"lr": 0.01, "clip": 0.02, "epochs": 3}
-    fused = create("ppo", tmp_path / "fused", **settings).run(quiet=True)
+def assert_same_without_shortcuts(algorithm, folder, monkeypatch, **settings):
+    fused = create(algorithm, folder / "fused", **settings).run(quiet=True)
     monkeypatch.setattr(trainer, "fuse", lambda algorithm: None)
-    plain = create("ppo", tmp_path / "plain", **settings).run(quiet=True)
-    assert (shortcuts(fused.algorithm), shortcuts(plain.algorithm)) == ((True, True), (False, False))
+    plain = create(algorithm, folder / "plain", **settings).run(quiet=True)
+    assert shortcuts(fused.algorithm) == (algorithm == "ppo", True)
+    assert shortcuts(plain.algorithm) == (False, False)
     torch.testing.assert_close(weights(fused), weights(plain), atol=1e-4, rtol=1e-3)
-    assert any(float(row["clip_fraction"]) > 0 for row in logged(plain))
     for ours, theirs in zip(logged(fused), logged(plain), strict=True):
         numbers = [{name: float(text or 0) for name, text in row.items()} for row in (ours, theirs)]
         assert numbers[0] == pytest.approx(numbers[1], rel=1e-3, abs=1e-4)
+    return logged(plain)
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_fused_ppo_has_the_weights_and_metrics_of_the_plain_one(case, tmp_path, monkeypatch):
+    settings = FUSED[case] | {"lr": 0.01, "clip": 0.02, "epochs": 3}
+    rows = assert_same_without_shortcuts("ppo", tmp_path, monkeypatch, **settings)
+    assert any(float(row["clip_fraction"]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "Hopper-v5", "hidden": [8, 5], "max_grad_norm": 0.5},
+        {"env": "Pendulum-v1", "prioritized": True, "n_step": 2, "critics": 3, "target_entropy": 0.5},
+        {
+            "env_options": {"action": "continuous"},
+            "learn_alpha": False,
+            "policy_delay": 2,
+            "activation": "tanh",
+        },
+    ],
+)
+def test_fused_sac_has_the_weights_and_metrics_of_the_plain_one(settings, tmp_path, monkeypatch):
+    rows = assert_same_without_shortcuts("sac", tmp_path, monkeypatch, lr=0.01, steps=96, **settings)
+    assert rows[-1]["updates"] == "10"
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torch import nn
 
 from .acting import fuse_acting
 from .ppo import fuse_ppo
+from .sac import fuse_sac
 
 __all__ = ["fuse"]
 
@@ -16,3 +17,4 @@ def fuse(algorithm: nn.Module) -> None:
     """Gives `algorithm` each shortcut that fits it. Its state dict and its results stay the same."""
     fuse_acting(algorithm)
     fuse_ppo(algorithm)
+    fuse_sac(algorithm)

@@ -13,10 +13,11 @@ from rl_objectives.functional import gae
 from rl_objectives.losses import PPOLoss
 
 from ..algorithms.ppo import PPO
-from .dense import Array, Dense, is_plain, view
+from .dense import Array, Dense, Gradients, is_plain, view
 from .heads import Choice, Gaussian, is_simple
 
 _MAX_LOG_RATIO = 20.0
+_ROWS_IN_CACHE = 1024
 _REPLACED = ("learn", "step", "with_features", "with_next_features", "with_advantage")
 
 
@@ -31,16 +32,15 @@ def fuse_ppo(ppo: Any) -> None:
     simple = is_simple(loss.actor, ppo.actions) and is_plain(loss.critic) and loss.normalize_advantage
     only_heads = set(ppo.optimizer.parameters) == set(loss.parameters()) and not ppo.trunk.state_size
     if simple and only_heads and ppo.optimizer.takes_gradients:
-        ppo.learn = partial(_learn, ppo)  # type: ignore[method-assign]
+        ppo.learn = partial(_learn, ppo, _Update(ppo))  # type: ignore[method-assign]
 
 
-def _learn(ppo: PPO, rollout: TensorDict) -> Iterator[dict[str, float]]:
+def _learn(ppo: PPO, update: "_Update", rollout: TensorDict) -> Iterator[dict[str, float]]:
     if "mask" in rollout:
         yield from PPO.learn(ppo, rollout)  # type: ignore[misc]
         return
-    update = _Update(ppo)
     with torch.no_grad(), np.errstate(all="ignore"):
-        columns = _columns(ppo, update.critic, rollout)
+        columns = _columns(ppo, rollout)
     size = rollout.numel()
     parts = min(max(round(size / ppo.config.minibatch_size), 1), size)
     for _ in range(ppo.config.epochs):
@@ -50,16 +50,18 @@ def _learn(ppo: PPO, rollout: TensorDict) -> Iterator[dict[str, float]]:
             yield metrics
 
 
-def _columns(ppo: PPO, critic: Dense, rollout: TensorDict) -> list[Array]:
+def _columns(ppo: PPO, rollout: TensorDict) -> list[Array]:
     """The arguments of an update, for all steps. Each state's value is computed once."""
     outcome, size = rollout.get("next"), rollout.numel()
     features = ppo.trunk(rollout)[0].numpy().reshape(size, -1)
-    value = critic.forward(features.T)[-1].reshape(rollout.shape)
+    critic = Dense(ppo.loss.critic)
+    parts = np.array_split(features, -(-size // _ROWS_IN_CACHE))
+    value = np.concatenate([critic.forward(part.T)[0].copy() for part in parts]).reshape(rollout.shape)
     # The next step's value serves, except where the episode or the rollout ends.
     ends, following = outcome.get("done").numpy().copy(), np.roll(value, -1, 1)
     ends[:, -1] = True
     last = ppo.trunk.encoders[0](outcome.get("observation")[torch.from_numpy(ends)])
-    following[ends] = critic.forward(last.numpy().T)[-1][0]
+    following[ends] = critic.forward(last.numpy().T)[0]
     values, flags = map(torch.from_numpy, (value, following)), map(outcome.get, ("terminated", "truncated"))
     advantage, target = gae(rollout.get("reward"), *values, *flags, ppo.config.gamma, ppo.config.gae_lambda)  # type: ignore[call-arg]
     columns = [rollout.get("draw"), rollout.get("log_prob"), advantage, target, rollout.get("legal", None)]
@@ -68,17 +70,9 @@ def _columns(ppo: PPO, critic: Dense, rollout: TensorDict) -> list[Array]:
 
 class _Update:
     def __init__(self, ppo: Any) -> None:
-        self._loss, self._optimizer = ppo.loss, ppo.optimizer
-        self.actor, self.critic = Dense(ppo.loss.actor.network), Dense(ppo.loss.critic)
+        self._loss, self._gradients = ppo.loss, Gradients(ppo.optimizer)
+        self._actor, self._critic = Dense(ppo.loss.actor.network), Dense(ppo.loss.critic)
         self._log_std = ppo.loss.actor.log_std if ppo.actions.reals else None
-        parameters = self._optimizer.parameters
-        flat = torch.empty(sum(parameter.numel() for parameter in parameters))
-        parts = flat.split([parameter.numel() for parameter in parameters])
-        self._tensors = [part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True)]
-        self._flat, self._gradients = (
-            flat.numpy(),
-            dict(zip(parameters, map(view, self._tensors), strict=True)),
-        )
 
     def __call__(
         self,
@@ -90,16 +84,15 @@ class _Update:
         legal: Array | None = None,
     ) -> dict[str, float]:
         loss, rows = self._loss, len(features)
-        values = self.critic.forward(features.T)
-        error = values[-1] - target
-        self.critic.backward(values, error * (2 * loss.value_coef / rows), self._gradients)
+        error = self._critic.forward(features.T) - target
+        self._critic.backward(error * (2 * loss.value_coef / rows), self._gradients)
 
-        values = self.actor.forward(features.T)
+        output = self._actor.forward(features.T)
         head: Choice | Gaussian
         if self._log_std is None:
-            head = Choice(values[-1], None if legal is None else legal.T)
+            head = Choice(output, None if legal is None else legal.T)
         else:
-            head = Gaussian(values[-1], view(self._log_std))
+            head = Gaussian(output, view(self._log_std))
         moved = head.log_prob(action) - old_log_prob
         capped = np.minimum(moved, _MAX_LOG_RATIO)
         ratio, change = np.exp(capped), np.expm1(capped)
@@ -108,17 +101,14 @@ class _Update:
         free, held = cost * ratio, cost * np.minimum(np.maximum(ratio, 1 - loss.clip), 1 + loss.clip)
         by_log_prob = free * ((held <= free) & (moved == capped)) / rows
         entropy, slope, by_log_std = head.slopes(by_log_prob, -loss.entropy_coef)
-        self.actor.backward(values, slope, self._gradients)
+        self._actor.backward(slope, self._gradients)
         if self._log_std is not None:
-            self._gradients[self._log_std][:] = by_log_std
-
-        norm = math.sqrt(self._flat @ self._flat)
-        self._optimizer.step_by(self._tensors, norm)
+            self._gradients.of[self._log_std][:] = by_log_std
         return {
             "critic_loss": loss.value_coef * float(error[0] @ error[0]) / rows,
             "actor_loss": float(np.maximum(free, held).sum()) / rows - loss.entropy_coef * entropy,
             "entropy": entropy,
             "kl": float((change - capped).sum()) / rows,
             "clip_fraction": int(np.count_nonzero(np.abs(change) > loss.clip)) / rows,
-            "grad_norm": norm,
+            "grad_norm": self._gradients.step(),
         }
