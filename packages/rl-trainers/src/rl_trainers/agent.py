@@ -1,10 +1,12 @@
 """What all algorithms that act in an env share: their settings, their trunk and their evaluation."""
 
 import copy
+import os
 from dataclasses import field
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
+from pydantic import AfterValidator, Field
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -17,17 +19,44 @@ from .algorithm import Algorithm, Metrics
 from .config import Config, Count, Fraction, NonNegative, Positive, Size, Width
 from .curiosity import Curiosity
 from .errors import RunError
-from .networks.encoder import Encoder, ImageNetwork
+from .networks.encoder import ENCODERS, Encoder
+from .networks.images import IMAGE_SIZES, ImageNetwork
 from .networks.policy import Policy
-from .networks.trunk import Trunk
+from .networks.trunk import Trunk, memory_width
 from .task import Preprocess, Task
 
 EVALUATION_ENVS = 16
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "mish", "leaky_relu"]
+Depth = Annotated[Width, Field(le=256)]
+Layers = Annotated[tuple[Width, ...], Field(min_length=1, max_length=256)]
+_ENCODER_SIZES = (*IMAGE_SIZES, "latent_size", "simba_blocks")
+
+
+def _encoder_name(name: str) -> str:
+    """A file's path becomes absolute, so that the run can be loaded from any folder."""
+    place, colon, factory = name.rpartition(":")
+    if not colon and name not in ENCODERS:
+        raise ValueError(f"it should be {', '.join(ENCODERS)} or module:factory")
+    return f"{os.path.abspath(place)}:{factory}" if place.endswith(".py") else name
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(Config):
+    tunable: ClassVar = {"activation": get_args(Activation)}
+    resizable: ClassVar = {
+        "hidden": (16, 512),
+        "hidden.depth": (1, 4),
+        "channels": (8, 256),
+        "channels.depth": (1, 5),
+        "kernels": (2, 9),
+        "resnet_blocks": (1, 4),
+        "image_features": (32, 1024),
+        "latent_size": (16, 512),
+        "simba_blocks": (1, 4),
+        "memory_size": (16, 512),
+        "memory_layers": (1, 4),
+    }
+
     env: str
     """The env's id, such as CartPole-v1 or native/Pendulum-v1."""
     env_options: dict[str, Any] = field(default_factory=dict)
@@ -66,12 +95,32 @@ class AgentConfig(Config):
     """The heads' activation."""
     images: ImageNetwork = "conv"
     """The encoder of image observations: conv (DQN's, or one layer for small images) or impala."""
+    channels: Layers | None = None
+    """Of each convolution, or each stage of impala; by default 32 64 64, 16 for small images, or 16 32 32."""
+    kernels: Layers | None = None
+    """Of the first convolutions of conv; by default 8 4 3, or 3 for small images. Further ones have 3."""
+    strides: Layers | None = None
+    """Of the first convolutions of conv; by default 4 2 1, or 1 for small images. Further ones have 1."""
+    resnet_blocks: Depth = 2
+    """Residual blocks in each stage of impala."""
+    image_features: Width | None = None
+    """Width of the dense layer after the convolutions; by default 512, 128 for small images, or 256."""
+    encoder: Annotated[str, AfterValidator(_encoder_name)] = "none"
+    """What reads all entries of the observation before the heads: none, mlp, simba or module:factory."""
+    encoder_options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for that factory, such as '{width: 64}'."""
+    latent_size: Width = 128
+    """Width of the encoders mlp and simba."""
+    simba_blocks: Depth = 2
+    """Residual blocks of the encoder simba."""
     normalize_observations: bool = False
     """Standardise vector observations by running statistics, which are saved with the policy."""
     memory: Literal["none", "lstm", "gru", "transformer"] = "none"
     """For tasks that one observation does not describe: lstm, gru or transformer."""
     memory_size: Width = 64
     """Width of the memory."""
+    memory_layers: Depth | None = None
+    """Layers of the memory; by default one, or two of a transformer."""
     sequence_length: Size = 16
     """With memory: steps that gradients flow through, and a transformer's context."""
     reward_clip: Positive | None = None
@@ -84,6 +133,8 @@ class AgentConfig(Config):
             raise ValueError(f"num_envs ({self.num_envs}) must be a multiple of workers ({self.workers}).")
         if self.backend == "ray" and not self.workers:
             raise ValueError("--backend ray needs --workers, the number of Ray actors.")
+        if self.encoder_options and self.encoder in ENCODERS:
+            raise ValueError("encoder_options are for your own network: add --encoder module:factory.")
         if self.memory == "transformer" and (self.memory_size % 4 or self.sequence_length < 2):
             raise ValueError(
                 "A transformer needs a memory_size that 4 divides, and a sequence_length above 1."
@@ -101,6 +152,7 @@ class Agent(Algorithm):
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config)
         self.task = self.make_task()
+        self._built: dict[str, Any] = {}
         curious = config.curiosity > 0
         self.curiosity = (
             Curiosity(self.task.observation_spec, config.curiosity, config.device) if curious else None
@@ -110,20 +162,53 @@ class Agent(Algorithm):
         config = self.config
         return Task(config.env, config.env_options, config.preprocess, config.env_device)
 
+    def make_encoder(self) -> Encoder:
+        config = self.config
+        names = ("images", "encoder", "encoder_options", "activation", *_ENCODER_SIZES)
+        options = {name: getattr(config, name) for name in names}
+        encoder = Encoder(self.task.observation_spec, normalize=config.normalize_observations, **options)
+        self._built |= encoder.sizes
+        return encoder
+
     def make_trunk(self, copies: int = 1) -> Trunk:
         config = self.config
-        encoder = partial(Encoder, normalize=config.normalize_observations, images=config.images)
+        width = memory_width(config.memory_size, config.memory)
+        layers = config.memory_layers or (2 if config.memory == "transformer" else 1)
+        self._built["memory_layers"] = layers
         memories: dict[str, Any] = {
             "none": None,
-            "lstm": partial(LSTM, hidden=config.memory_size),
-            "gru": partial(GRU, hidden=config.memory_size),
-            "transformer": partial(Transformer, hidden=config.memory_size, context=config.sequence_length),
+            "lstm": partial(LSTM, hidden=width, layers=layers),
+            "gru": partial(GRU, hidden=width, layers=layers),
+            "transformer": partial(Transformer, hidden=width, layers=layers, context=config.sequence_length),
         }
-        encoders = [encoder(self.task.observation_spec) for _ in range(copies)]
-        return Trunk(encoders, memories[config.memory], config.memory_size)
+        return Trunk([self.make_encoder() for _ in range(copies)], memories[config.memory], width)
 
     def make_mlp(self, in_features: int, out_features: int, **options: Any) -> MLP:
-        return MLP(in_features, self.config.hidden, out_features, self.config.activation, **options)
+        network = MLP(in_features, self.config.hidden, out_features, self.config.activation, **options)
+        # Unlike torch's, an ensemble's layers and BatchRenorm do not keep the width that they were given.
+        for layer in list(network.layers)[: 2 if options.get("norm") == "batch" else 1]:
+            vars(layer)["in_features"] = in_features
+        return network
+
+    def sizes(self) -> dict[str, Any]:
+        """The sizes that not every agent has, as they were built; None for those that cannot be changed."""
+        sizes: dict[str, Any] = dict.fromkeys(_ENCODER_SIZES)
+        for module in self.modules():
+            if isinstance(module, Agent):
+                sizes |= module._built
+        # In a game of turns, a player's last turn waits with its memory until the next one completes it.
+        if self.config.memory == "none" or "player" in self.task.specs.state:
+            sizes |= dict.fromkeys(["memory_size", "memory_layers"])
+        return sizes
+
+    def memory_layout(self) -> list[int]:
+        """What recorded memory must agree on to be of use to these networks."""
+        if self.config.memory == "none":
+            return []
+        # Where there is no trunk, the memory may hold the encoder's features.
+        names = ["state_size"] + ["out_features"] * (not any(isinstance(m, Trunk) for m in self.modules()))
+        holders = [m for m in self.actor_policy.modules() if hasattr(m, "state_size")]
+        return [int(getattr(module, name)) for module in holders for name in names]
 
     def refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
         spec = f"{self.task.action_spec!s:.200}"

@@ -32,6 +32,8 @@ Real = Annotated[float, _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
+Ranges = Mapping[str, tuple[Any, ...] | None]
+"""For each setting, its lowest and highest value, or the words to choose from. None takes a range away."""
 
 
 @dataclass(
@@ -44,6 +46,12 @@ class Config:
 
     refused: ClassVar[Mapping[str, str]] = {}
     """Settings of other algorithms that people may try here, each with the reason why it has no meaning."""
+    tunable: ClassVar[Ranges] = {"lr": (1e-5, 1e-2)}
+    """The hyperparameters that evolution may change. A subclass adds to those of its bases."""
+    resizable: ClassVar[Ranges] = {}
+    """The same for networks' sizes. A list's range is that of each entry, and `NAME.depth` of its length."""
+    scalars_only: ClassVar[bool] = False
+    """Whether evolution must leave the networks and their weights alone."""
 
     steps: Count = 100_000
     """Steps to train for, summed over all envs and rounded up to a whole rollout."""

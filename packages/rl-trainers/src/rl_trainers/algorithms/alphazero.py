@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
@@ -33,6 +33,8 @@ EVALUATION_ENVS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class AlphaZeroConfig(ReplayConfig):
+    tunable: ClassVar = {"value_lambda": (0.0, 1.0), "noise": (0.05, 0.5), "temperature": (0.3, 2.0)}
+
     num_envs: Size = 128
     rollout_steps: Size = 16
     hidden: tuple[Width, ...] = (128, 128)

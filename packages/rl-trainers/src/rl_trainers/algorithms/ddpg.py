@@ -1,6 +1,6 @@
 """Deep deterministic policy gradient (Lillicrap et al., 2016)."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic.dataclasses import dataclass
 from torch import nn
@@ -15,6 +15,8 @@ from .actor_critic import ActorCritic, ActorCriticConfig
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(ActorCriticConfig):
+    tunable: ClassVar = {"noise_scale": (0.02, 0.5)}
+
     lr: Positive = 1e-3
     critics: Width = 1
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"

@@ -5,7 +5,7 @@ There is one trunk, and only the critic's loss trains it, as in DrQ-v2 (Yarats e
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -38,6 +38,8 @@ KEYS = Keys(
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig(AgentConfig):
+    tunable: ClassVar = {"batch_size": (32, 512)}
+
     hidden: tuple[Width, ...] = (256, 256)
     buffer_size: Count = 1_000_000
     """Steps that the replay buffer holds."""
@@ -58,6 +60,8 @@ class ReplayConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(ReplayConfig):
+    tunable: ClassVar = {"gamma": (0.9, 0.999), "tau": (0.002, 0.1)}
+
     tau: Fraction = 0.005
     """How far a target network moves towards its online network; 1 copies it."""
     target_interval: Size = 1

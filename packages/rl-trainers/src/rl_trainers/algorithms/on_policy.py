@@ -33,6 +33,8 @@ KEYS = Keys(
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig(AgentConfig):
+    tunable: ClassVar = {"gamma": (0.9, 0.999), "gae_lambda": (0.7, 0.99), "entropy_coef": (1e-5, 0.05)}
+
     refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ["prioritized", "n_step", "hindsight", "buffer_size"], "keeps no replay buffer. Try dqn or sac"
     )

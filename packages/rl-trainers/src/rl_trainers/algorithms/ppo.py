@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -19,6 +19,8 @@ _LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(OnPolicyConfig):
+    tunable: ClassVar = {"clip": (0.05, 0.4), "epochs": (2, 12), "minibatch_size": (64, 1024)}
+
     rollout_steps: Size = 128
     lr: Positive = 5e-4
     epochs: Size = 10

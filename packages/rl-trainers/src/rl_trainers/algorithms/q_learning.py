@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
@@ -22,6 +22,8 @@ from .off_policy import KEYS, OffPolicy, OffPolicyConfig
 
 @dataclass(frozen=True, kw_only=True)
 class QLearningConfig(OffPolicyConfig):
+    tunable: ClassVar = {"n_step": (1, 5), "epsilon_end": (0.005, 0.2)}
+
     num_envs: Size = 4
     hidden: tuple[Width, ...] = (128, 128)
     lr: Positive = 1e-3

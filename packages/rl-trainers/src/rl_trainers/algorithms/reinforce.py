@@ -1,6 +1,6 @@
 """REINFORCE (Williams, 1992) on whole episodes. The baseline also values what a time limit cut off."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic.dataclasses import dataclass
 from torch import nn
@@ -13,6 +13,8 @@ from .on_policy import OnPolicy, OnPolicyConfig
 
 @dataclass(frozen=True, kw_only=True)
 class ReinforceConfig(OnPolicyConfig):
+    tunable: ClassVar = {"gae_lambda": None}
+
     rollout_steps: Size = 64
     """Learning waits for finished episodes of this many steps for each env."""
     lr: Positive = 3e-3

@@ -29,6 +29,8 @@ _TABLE = "native/Bandit"
 
 @dataclass(frozen=True, kw_only=True)
 class BanditConfig(ReplayConfig):
+    tunable: ClassVar = {"lr": (1e-4, 3e-2), "exploration": (0.02, 2.0)}
+
     env: str = _TABLE
     dataset: Annotated[str | None, Absolute] = None
     """A labelled table to play instead of an env: sklearn:digits, openml:NAME, or a CSV or Parquet file."""

@@ -1,7 +1,7 @@
 """Direct preference optimisation (Rafailov et al., 2023)."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -18,6 +18,8 @@ from .offline import Offline, OfflineConfig, agreement
 
 @dataclass(frozen=True, kw_only=True)
 class DPOConfig(OfflineConfig):
+    tunable: ClassVar = {"beta": (0.02, 0.5)}
+
     beta: Positive = 0.1
     """How strongly the policy is tied to the model as it was loaded."""
     label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0

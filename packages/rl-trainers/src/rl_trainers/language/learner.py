@@ -30,6 +30,9 @@ LORA_LR, FULL_LR = 2e-4, 1e-5
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageConfig(Config):
+    tunable: ClassVar = {"lr": (1e-6, 1e-3)}
+    scalars_only: ClassVar[bool] = True
+
     refused: ClassVar[Mapping[str, str]] = {
         "env": "trains a language model; for a text env, give --task env:ID"
     }

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -23,6 +23,8 @@ from .playing import Player
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineConfig(TaskConfig, LanguageConfig):
+    tunable: ClassVar = {"temperature": (0.6, 1.3)}
+
     task: str = field()
     batch_size: Size = 8
     samples: Size = 8

@@ -1,5 +1,7 @@
 """PPO with a step for each token, a value head and the KL in the reward (Ziegler et al., 2019)."""
 
+from typing import ClassVar
+
 import torch
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
@@ -19,6 +21,8 @@ from .online import PolicyGradient, PolicyGradientConfig, engine_gap
 
 @dataclass(frozen=True, kw_only=True)
 class TokenPPOConfig(PolicyGradientConfig):
+    tunable: ClassVar = {"kl_coef": (1e-3, 0.2), "clip": (0.1, 0.3), "head_lr": (1e-4, 1e-2)}
+
     batch_size: Size = 16
     samples: Size = 4
     epochs: Size = 2

@@ -1,33 +1,77 @@
 """Any observation to one vector of features."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rl_objectives.nn import ConvNet, ImpalaResNet, RunningMoments
+from rl_objectives.nn import MLP, RunningMoments, SimBa
 from rl_specs import Categorical, MultiCategorical, Spec
 
+from .images import ImageNetwork, image_network
 from .leaves import category_counts, leaves, pick
+from .own import OwnNetwork
+from .widths import Joined
 
-ImageNetwork = Literal["conv", "impala"]
-_SMALLEST_FOR_DQN_NET = 36
+ENCODERS = ("none", "mlp", "simba")
 
 
 class Encoder(nn.Module):
-    """Categories become one-hot, images go through a conv net, and all other numbers are flattened."""
+    """Categories become one-hot, images go through a conv net, and all other numbers are flattened.
 
-    def __init__(self, spec: Spec, *, normalize: bool, images: ImageNetwork) -> None:
+    The keywords are the settings of `AgentConfig`. `sizes` holds those that shaped this network, as built.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        normalize: bool,
+        images: ImageNetwork,
+        encoder: str = "none",
+        encoder_options: Mapping[str, Any] | None = None,
+        latent_size: int = 128,
+        simba_blocks: int = 2,
+        activation: str = "relu",
+        **image_sizes: Any,
+    ) -> None:
         super().__init__()
         found = leaves(spec, "observation")
         self._paths = [path for path, _ in found]
-        parts: list[Any] = [_encoder_of(leaf, normalize, images) for _, leaf in found]
+        self._own = encoder not in ENCODERS
+        parts: list[Any] = [
+            _encoder_of(leaf, normalize, None if self._own else images, image_sizes) for _, leaf in found
+        ]
         self.parts = nn.ModuleList(parts)
-        self.out_features: int = sum(part.out_features for part in parts)
+        self.sizes = {name: size for part in parts for name, size in getattr(part, "sizes", {}).items()}
+        width = Joined(*(part.out_features for part in parts))
+        self.body: Any = None
+        if self._own:
+            self.body = OwnNetwork(encoder, spec, encoder_options or {})
+        elif encoder == "mlp":
+            self.body = MLP(width, [latent_size], None, activation)
+            self.sizes |= {"latent_size": latent_size}
+        elif encoder == "simba":
+            self.body = SimBa(width, latent_size, simba_blocks)
+            self.sizes |= {"latent_size": latent_size, "simba_blocks": simba_blocks}
+        self.out_features: int = width if self.body is None else Joined(self.body.out_features)
 
     def forward(self, observation: Any) -> Tensor:
+        if self._own:
+            return self.body(self._standardised(observation))
         features = [part(pick(observation, path)) for path, part in zip(self._paths, self.parts, strict=True)]
-        return features[0] if len(features) == 1 else torch.cat(features, -1)
+        joined = features[0] if len(features) == 1 else torch.cat(features, -1)
+        return joined if self.body is None else self.body(joined)
+
+    def _standardised(self, observation: Any) -> Any:
+        """The observation in its own structure, with only the running statistics applied."""
+        for path, part in zip(self._paths, self.parts, strict=True):
+            if isinstance(part, _Numbers) and part.moments is not None:
+                value = pick(observation, path)
+                value = part(value).reshape(value.shape)
+                observation = observation.copy().set(path, value) if path else value
+        return observation
 
     def observe(self, observation: Any) -> None:
         """Adds to the running statistics, if there are any. Nothing else changes them."""
@@ -36,11 +80,11 @@ class Encoder(nn.Module):
                 part.moments.update(part.flatten(pick(observation, path)))
 
 
-def _encoder_of(spec: Spec, normalize: bool, images: ImageNetwork) -> nn.Module:
+def _encoder_of(spec: Spec, normalize: bool, images: ImageNetwork | None, sizes: dict[str, Any]) -> nn.Module:
     if isinstance(spec, Categorical | MultiCategorical):
         return _Categories(spec)
     if is_image(spec):
-        return _Image(spec, images)
+        return _Image(spec, images, sizes)
     return _Numbers(spec, normalize and not category_counts(spec))
 
 
@@ -92,25 +136,22 @@ class _Categories(nn.Module):
 
 
 class _Image(nn.Module):
-    def __init__(self, spec: Spec, network: ImageNetwork) -> None:
+    """Without a `kind` of network it only knows the image's layout."""
+
+    def __init__(self, spec: Spec, kind: ImageNetwork | None, sizes: dict[str, Any]) -> None:
         super().__init__()
         self._rank, self._channels_last = len(spec.shape), _channels_last(spec.shape)
-        self._shape = _image_shape(spec.shape)
-        self.network: ConvNet | ImpalaResNet
-        if network == "impala":
-            self.network = ImpalaResNet(self._shape)
-        elif min(self._shape[1:]) >= _SMALLEST_FOR_DQN_NET:
-            self.network = ConvNet(self._shape)
-        else:
-            self.network = ConvNet(self._shape, channels=[16], kernels=[3], strides=[1], out_features=128)
-        self.out_features = self.network.out_features
+        self.shape, self.out_features = _image_shape(spec.shape), 0
+        if kind is not None:
+            self.network, self.sizes = image_network(self.shape, kind, **sizes)
+            self.out_features = self.sizes["image_features"]
 
     def planes(self, image: Tensor) -> Tensor:
         """`[*batch, channels, height, width]`, whatever the env's layout."""
         batch = image.shape[: image.ndim - self._rank]
         if self._channels_last:
             image = image.movedim(-1, -3)
-        return image.reshape(*batch, *self._shape)
+        return image.reshape(*batch, *self.shape)
 
     def forward(self, image: Tensor) -> Tensor:
         return self.network(self.planes(image))

@@ -10,8 +10,16 @@ from torch import Tensor, nn
 from rl_objectives.nn import MLP, Memory
 
 from .encoder import Encoder
+from .widths import Joined
 
 MakeMemory = Callable[[int], Memory]
+
+HEADS = 4
+
+
+def memory_width(size: int, kind: str) -> int:
+    """A transformer's width is that of its heads side by side."""
+    return HEADS * Joined(size // HEADS) if kind == "transformer" else Joined(size)
 
 
 class Trunk(nn.Module):
@@ -20,11 +28,11 @@ class Trunk(nn.Module):
     The state of all memories is one flat entry, `memory`, which rollouts record before and after each step.
     """
 
-    def __init__(self, encoders: list[Encoder], make_memory: MakeMemory | None, memory_width: int) -> None:
+    def __init__(self, encoders: list[Encoder], make_memory: MakeMemory | None, memory_size: int) -> None:
         super().__init__()
         self.encoders = nn.ModuleList(encoders)
         width = encoders[0].out_features
-        memories = [_Recall(width, memory_width, make_memory) for _ in encoders] if make_memory else []
+        memories = [_Recall(width, memory_size, make_memory) for _ in encoders] if make_memory else []
         self.memories = nn.ModuleList(memories)
         self.out_features: int = memories[0].out_features if memories else width
         self.state_size = sum(recall.memory.state_size for recall in memories)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
@@ -25,6 +25,8 @@ KEYS = Keys(observation="features", action_mask="legal")
 
 @dataclass(frozen=True, kw_only=True)
 class BCConfig(DataSettings, AgentConfig):
+    tunable: ClassVar = {"batch_size": (32, 2048)}
+
     hidden: tuple[Width, ...] = (256, 256)
     lr: Positive = 1e-3
     normalize_observations: bool = True

@@ -1,6 +1,6 @@
 """Conservative Q-learning (Kumar et al., 2020): on DQN for discrete actions, on SAC for continuous."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic.dataclasses import dataclass
 from torch import nn
@@ -17,6 +17,8 @@ from .family import Offline, OfflineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class CQLConfig(OfflineSettings, SoftConfig, DQNConfig):
+    tunable: ClassVar = {"penalty_weight": (0.1, 10.0), "n_step": None, "epsilon_end": None}
+
     epsilon_start: Fraction = 0.05
     penalty_weight: NonNegative = 1.0
     """How hard the values of actions outside the data are pushed down."""

@@ -29,8 +29,12 @@ from .sources import FineTuning, FineTuningSettings, Recorded
 
 @dataclass(frozen=True, kw_only=True)
 class DTConfig(BCConfig):
+    resizable: ClassVar = {"layers": (1, 6)}
+
     memory: Literal["transformer"] = "transformer"
     memory_size: Width = 128
+    memory_layers: None = None
+    """Give --layers instead."""
     sequence_length: Size = 20
     batch_size: Size = 1280
     hidden: tuple[Width, ...] = (128,)
@@ -77,9 +81,12 @@ class DecisionTransformer(BC):
 
     def source(self) -> Source:
         draws, options = self.drawn()
-        source = (FineTuning if self.explores else Recorded)(self, draws, **options, returns=ReturnToGo())
+        source = (FineTuning if self.explores else Recorded)(
+            self, draws, **options, returns=ReturnToGo(step_key="episode_step")
+        )
         if not self.updates:
             self.trunk.unit.fill_(float(source.returns.abs().max()) or 1.0)
+            self.trunk.length.fill_(len(source.dataset) / len(source.returns))
             self.trunk.wanted.fill_(float(source.returns.max()))
         self._ask_as_configured()
         return source
@@ -94,7 +101,9 @@ class DecisionTransformer(BC):
             self.trunk.wanted.fill_(self.config.desired_return)
 
     def features(self, batch: TensorDict, action: Any) -> Tensor:
-        return self.trunk(batch.get("observation"), batch.get("return_to_go"), action)
+        return self.trunk(
+            batch.get("observation"), batch.get("return_to_go"), batch.get("episode_step"), action
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

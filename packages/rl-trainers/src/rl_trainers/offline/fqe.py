@@ -1,7 +1,7 @@
 """Fitted Q evaluation (Le et al., 2019): the discounted return of another run's policy, from a dataset."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -27,6 +27,10 @@ _FIRST_STEPS = Slices(1, stride=10**9)
 
 @dataclass(frozen=True, kw_only=True)
 class FQEConfig(DataSettings, OffPolicyConfig):
+    refused: ClassVar = {
+        "population": "evaluates to its own estimate, so selection would favour overestimates"
+    }
+
     policy: Annotated[str, Absolute]
     """The folder of the run whose policy is judged."""
     checkpoint: int | str | None = None

@@ -1,6 +1,6 @@
 """Generative adversarial imitation (Ho and Ermon, 2016): PPO on a reward for resembling the dataset."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,8 @@ from .data import DataSettings, open_dataset, reseed
 
 @dataclass(frozen=True, kw_only=True)
 class GAILConfig(DataSettings, PPOConfig):
+    tunable: ClassVar = {"discriminator_lr": (1e-4, 1e-2)}
+
     discriminator_lr: Positive = 1e-3
     """The discriminator's learning rate."""
     discriminator_steps: Size = 8

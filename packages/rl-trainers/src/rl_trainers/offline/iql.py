@@ -1,6 +1,6 @@
 """Implicit Q-learning (Kostrikov et al., 2022)."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -16,6 +16,8 @@ from .family import Offline, OfflineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class IQLConfig(OfflineSettings, ActorCriticConfig):
+    tunable: ClassVar = {"expectile": (0.5, 0.95), "beta": (0.5, 10.0)}
+
     expectile: Annotated[Real, Field(gt=0, lt=1)] = 0.7
     """From the value of the data's own policy (0.5) towards that of its best actions (1)."""
     beta: NonNegative = 3.0

@@ -1,6 +1,6 @@
 """TD3 with a behaviour-cloning term (Fujimoto and Gu, 2021)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic.dataclasses import dataclass
 from torch import nn
@@ -14,6 +14,8 @@ from .family import Offline, OfflineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class TD3BCConfig(OfflineSettings, TD3Config):
+    tunable: ClassVar = {"value_weight": (0.5, 100.0), "noise_scale": None}
+
     lr: Positive = 3e-4
     value_weight: NonNegative = 2.5
     """Weight of the critic's advice against staying near the data; 0 is behaviour cloning."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict import TensorDict
 
 from rl_buffers import Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
@@ -12,6 +13,7 @@ from rl_buffers import Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Step
 from ..errors import RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import leaves
+from ..networks.trunk import Trunk
 from .rollouts import Rollouts
 
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
 
 _BUFFER = "replay.rlb"
 _NOT_REPLAYED = ("log_prob", "noise", ("next", "noise"), ("next", "memory"))
+_COPIED_AT_ONCE = 4096
+_STREAMS = 2**32
+"""A run's own streams have ids below this. Those taken from another run are moved up by a multiple."""
 
 
 class Buffered(Rollouts):
@@ -68,10 +73,44 @@ class Buffered(Rollouts):
 
     def load(self, folder: Path) -> None:
         super().load(folder)
+        saved = self._read(folder, read_only=self._memory_changed)
+        if self._memory_changed:
+            self._copy(saved, _ids(saved), 0)
+        else:
+            self._buffer = saved
+
+    @property
+    def next_id(self) -> int:
+        """The id that the next step gets in the buffer."""
+        return int(_ids(self._buffer)[-1]) + 1 if len(self._buffer) else 0
+
+    def absorb(self, checkpoint: Path, first_id: int, number: int) -> None:
+        """Adds the steps from `first_id` on that another run has saved. Each call needs its own `number`."""
+        other = self._read(checkpoint, read_only=True)
+        ids = _ids(other)
+        self._copy(other, ids[ids >= first_id], (number + 1) * _STREAMS)
+
+    def _read(self, folder: Path, *, read_only: bool) -> ReplayBuffer:
         try:
-            self._buffer = ReplayBuffer.load(folder / _BUFFER, **self._options)
+            return ReplayBuffer.load(folder / _BUFFER, read_only=read_only, **self._options)
         except (ValueError, MemoryError) as error:
             raise RunError(str(error)) from error
+
+    def _copy(self, buffer: ReplayBuffer, ids: torch.Tensor, stream_offset: int) -> None:
+        """What other networks remembered means nothing to these, so it is replaced by an empty memory."""
+        size = max((m.state_size for m in self._agent.modules() if isinstance(m, Trunk)), default=0)
+        for chunk in ids.split(_COPIED_AT_ONCE) if len(ids) else ():
+            steps = buffer.get(chunk).exclude("index")
+            if "memory" in steps:
+                steps.update(steps.select("memory").apply(lambda old: old.new_zeros(*old.shape[:-1], size)))
+            streams = steps.get("env_id").add_(stream_offset)
+            for stream in streams.unique():
+                self._buffer.extend(steps[streams == stream])
+
+
+def _ids(buffer: ReplayBuffer) -> torch.Tensor:
+    """Of all stored steps, oldest first."""
+    return torch.cat([torch.empty(0, dtype=torch.int64), *buffer.episode_ids()]).sort().values
 
 
 def replayed(agent: "OffPolicy") -> tuple[int, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tensordict import TensorDict
@@ -23,7 +23,7 @@ _STATE = "rollouts.safetensors"
 class Rollouts:
     def __init__(self, agent: "Agent", *, episodes: bool = False) -> None:
         config = agent.config
-        self._agent = agent
+        self._agent, self._memory_changed = agent, False
         self.finished: list[tuple[float, int]] = []
         self._sums = EpisodeSum(config.num_envs, shape=(2,))
         workers = max(config.workers, 1)
@@ -79,18 +79,30 @@ class Rollouts:
         self.finished = [(total, int(length)) for total, length in sums.swapaxes(0, 1)[done.T].tolist()]
 
     def save(self, folder: Path) -> None:
-        save_state(
-            {"collector": self._collector.state_dict(), "sums": self._sums.state_dict()}, folder / _STATE
-        )
+        state = {"collector": self._collector.state_dict(), "sums": self._sums.state_dict()}
+        save_state(state | {"memory": self._agent.memory_layout()}, folder / _STATE)
 
     def load(self, folder: Path) -> None:
-        state = load_state(folder / _STATE)
+        """The networks may have been changed since the save, as evolution does."""
+        state, layout = load_state(folder / _STATE), self._agent.memory_layout()
+        saved = state["collector"]
+        self._memory_changed = state.get("memory", layout) != layout
+        if self._memory_changed:
+            saved = self._with_new_episodes(saved)
+        saved["weights"]["policy"] = None  # Workers get the agent's present weights.
         try:
-            self._collector.load_state_dict(state["collector"])
+            self._collector.load_state_dict(saved)
         except ValueError as error:
             raise RunError(f"{folder} does not fit the run's config.yaml. Was that edited? {error}") from None
         self._sums.load_state_dict(state["sums"])
         self._agent.schedule(self.steps)
+
+    def _with_new_episodes(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The state of this unused collector, with the counts of the saved one."""
+        fresh = self._collector.state_dict()
+        for stream, earlier in zip(fresh["scheduler"]["streams"], saved["scheduler"]["streams"], strict=True):
+            stream["steps"] = earlier["steps"]
+        return fresh | {"frames": saved["frames"], "weights": saved["weights"]}
 
     def close(self) -> None:
         self._collector.close()

@@ -26,6 +26,14 @@ from .senses import Embedding, Reconstruction, seen_in
 
 @dataclass(frozen=True, kw_only=True)
 class DreamerConfig(ReplayConfig):
+    tunable: ClassVar = {
+        "actor_lr": (1e-5, 3e-3),
+        "batch_size": (128, 1024),
+        "entropy_coef": (1e-5, 1e-2),
+        "gamma": (0.9, 0.999),
+    }
+    resizable: ClassVar = {"groups": (4, 32)}
+
     refused: ClassVar = {
         "n_step": "learns from lambda-returns over --horizon imagined steps",
         "prioritized": "replays all slices alike",
@@ -50,6 +58,8 @@ class DreamerConfig(ReplayConfig):
     memory: Literal["gru"] = "gru"
     """The world model's memory is always a GRU."""
     memory_size: Width = 128
+    memory_layers: None = None
+    """It has one layer."""
     sequence_length: Size = 16
     """Steps in a replayed slice. Each starts from an empty memory, so it must span what is to be recalled."""
     groups: Width = 8

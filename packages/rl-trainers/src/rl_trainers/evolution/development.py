@@ -1,0 +1,186 @@
+"""A member's whole life: its run folder is made from its parent's, trained and scored.
+
+A job needs only files, so any process can do it, and one that was cut short can be done again.
+"""
+
+import dataclasses
+import json
+import math
+import shutil
+import statistics
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from .. import registry, settings
+from ..agent import Agent
+from ..algorithm import Algorithm
+from ..checkpoints import STATE
+from ..config import Config
+from ..errors import NotFinite, RunError
+from ..randomness import Randomness
+from ..run_folder import RunFolder
+from ..sources.replay import Buffered
+from ..state_file import load_state, save_state
+from ..trainer import Trainer
+from .config import Mutation
+from .genome import Genome
+from .member import Member
+from .transplant import add_noise, transplant
+
+_BIRTH = "member.json"
+_ATTEMPTS = 20
+"""Proposals before a mutation is given up. One may be refused, such as a kernel too large for its image."""
+
+
+@dataclass(frozen=True)
+class Job:
+    algorithm: str
+    members: Path
+    """The folder that holds each member's run."""
+    name: str
+    settings: dict[str, Any]
+    """For a first member all of them, and for a later one those that replace its parent's."""
+    ranges: dict[str, Any]
+    seed: int
+    until: int
+    evaluation_seed: int
+    drawn: bool = False
+    parent: Member | None = None
+    mutations: dict[Mutation, float] | None = None
+    """None for an elite."""
+    weight_noise: float = 0.0
+    donors: tuple[tuple[int, Member], ...] = ()
+    """Members whose steps go into its replay buffer, each with a number that no other member ever had."""
+
+
+def develop(job: Job) -> Member | RunError:
+    """Trains and scores a member. An error is returned, so that it leaves a worker as it is."""
+    try:
+        return _develop(job)
+    except RunError as error:
+        return error
+
+
+def _develop(job: Job) -> Member:
+    path = job.members / job.name
+    if not path.exists():
+        partial = job.members / f".{job.name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        born = _found(job, partial) if job.parent is None else _breed(job, job.parent, partial)
+        (partial / _BIRTH).write_text(json.dumps(dataclasses.asdict(born)), encoding="utf-8")
+        partial.rename(path)
+    member = Member(**json.loads((path / _BIRTH).read_text(encoding="utf-8")))
+    trainer = Trainer.load(path, steps=job.settings["steps"])
+    member.genes = Genome(type(trainer.config), job.ranges).values(
+        _as_built(trainer.config, trainer.algorithm)
+    )
+    try:
+        score = statistics.fmean(trainer.run(job.until, quiet=True).evaluate(seed=job.evaluation_seed))
+        if not math.isfinite(score):
+            raise NotFinite(f"Its mean return is {score}.")
+        member.scores = [*(job.parent.scores if job.parent else []), score]
+    except NotFinite as error:
+        member.error = str(error).partition(" The last good checkpoint")[0]
+    member.steps = trainer.steps
+    return member
+
+
+def _found(job: Job, path: Path) -> Member:
+    config_type, random = registry.find(job.algorithm).Config, Random(job.seed)
+    # A language algorithm's seed also picks the held-out examples, which all members must have in common.
+    values = job.settings | ({} if config_type.scalars_only else {"seed": job.seed})
+    config = settings.validate(job.algorithm, config_type, values, {})
+    for attempts_left in reversed(range(_ATTEMPTS if job.drawn else 0)):
+        try:
+            changes = Genome(config_type, job.ranges).drawn(values, random)
+            config = settings.validate(job.algorithm, config_type, values | changes, {})
+            break
+        except RunError as error:
+            if not attempts_left:
+                raise RunError(f"No valid settings were drawn from the ranges. {error}") from None
+    RunFolder.create(path, "", settings.to_yaml(job.algorithm, config))
+    return Member(job.name, None, "drawn" if job.drawn else "given", {})
+
+
+def _breed(job: Job, parent: Member, path: Path) -> Member:
+    shutil.copytree(job.members / parent.name, path, ignore=shutil.ignore_patterns(".*"))
+    folder, member = RunFolder.open(path), Member(job.name, parent.name, "elite", {}, parent.steps)
+    if job.mutations is not None:
+        member.mutation = _mutate(job, folder, job.mutations)
+    if job.donors:
+        member.first_id = _share_replay(job, folder)
+    return member
+
+
+def _mutate(job: Job, folder: RunFolder, chances: dict[Mutation, float]) -> Mutation:
+    """Turns a copy of the parent's run into its child's. Returns the kind of mutation that was made."""
+    parent, random = Trainer.load(folder.path), Random(job.seed)
+    config, child = parent.config, parent.algorithm
+    genome, as_built = Genome(type(config), job.ranges), _as_built(config, child)
+    possible = {"none", *["weights"] * (not config.scalars_only)}
+    chances = {k: p for k, p in chances.items() if p and (k in possible or genome.of(k, as_built))}
+    kind: Mutation = random.choices(list(chances), list(chances.values()))[0] if chances else "none"
+    randomness = Randomness(job.seed, config.device)
+    with randomness.active():
+        if kind == "weights":
+            add_noise(child, job.weight_noise)
+        elif kind != "none":
+            changed = _rebuilt(parent, genome, kind, random)
+            (config, child), kind = (changed, kind) if changed else ((config, child), "none")
+    file = _latest(folder) / STATE
+    state = load_state(file) | {"algorithm": child.snapshot(), "randomness": randomness.state_dict()}
+    state["tally"]["best_return"] = None
+    folder.checkpoints.best.unlink(missing_ok=True)
+    for earlier in folder.checkpoints.all()[:-1]:
+        shutil.rmtree(earlier)  # They may not fit the new config.
+    save_state(state, file)
+    folder.write_config(settings.to_yaml(job.algorithm, config))
+    return kind
+
+
+def _rebuilt(
+    parent: Trainer, genome: Genome, kind: Mutation, random: Random
+) -> tuple[Config, Algorithm] | None:
+    """A changed config, and its algorithm with what the parent has learned."""
+    config, as_built = parent.config, _as_built(parent.config, parent.algorithm)
+    for _ in range(_ATTEMPTS):
+        changes = genome.mutated(kind, as_built, random)
+        if json.dumps(changes) == json.dumps({name: as_built[name] for name in changes}):
+            continue
+        try:
+            changed = settings.validate(parent.name, type(config), dataclasses.asdict(config) | changes, {})
+            if config.scalars_only:
+                return changed, parent.algorithm  # Its state fits as it is, and a second model may not.
+            child = Trainer(parent.name, dataclasses.replace(changed, seed=random.getrandbits(32))).algorithm
+        except RunError:
+            continue
+        transplant(parent.algorithm, child)
+        return changed, child
+    return None
+
+
+def _share_replay(job: Job, folder: RunFolder) -> int:
+    """Returns the id in the buffer from which on the steps will be this member's own."""
+    trainer, checkpoint = Trainer.load(folder.path), _latest(folder)
+    with Randomness(job.seed, trainer.config.device).active(), closing(trainer.algorithm.source()) as source:
+        assert isinstance(source, Buffered)
+        source.load(checkpoint)
+        for number, donor in job.donors:
+            if job.parent is not None and donor.name != job.parent.name:
+                source.absorb(_latest(RunFolder(job.members / donor.name)), donor.first_id, number)
+        source.save(checkpoint)
+        return source.next_id
+
+
+def _as_built(config: Config, algorithm: Algorithm) -> dict[str, Any]:
+    return dataclasses.asdict(config) | (algorithm.sizes() if isinstance(algorithm, Agent) else {})
+
+
+def _latest(folder: RunFolder) -> Path:
+    checkpoint = folder.checkpoints.latest()
+    if checkpoint is None:
+        raise RunError(f"{folder.path} has lost its checkpoint.")
+    return checkpoint
