@@ -37,6 +37,10 @@ def right_sum(prompt: Any) -> str:
     return f"{prompt.data['expression']} = {prompt.data['answer']}"
 
 
+def demonstration(prompt: Any, generator: random.Random) -> list[dict[str, Any]]:
+    return [{"completion": right_sum(prompt)}]
+
+
 def preference(prompt: Any, generator: random.Random) -> list[dict[str, Any]]:
     """Two replies of the same form, so that only the sum tells them apart."""
     return [{"chosen": right_sum(prompt), "rejected": wrong_sum(prompt, generator)}]
@@ -63,7 +67,7 @@ ROWS = {
     "grpo-vllm": Row("grpo", 12, SUMS | VLLM | {"batch_size": 4}, 0.2),
     "token-ppo": Row("token-ppo", 12, SUMS | {"batch_size": 8, "epochs": 1}, 0.2),
     "expert-iteration": Row("expert-iteration", 12, SUMS | {"batch_size": 4}, 0.2),
-    "sft": Row("sft", 15, SUMS, 0.2),
+    "sft": Row("sft", 15, SUMS, 0.2, demonstration),
     "dpo": Row("dpo", 20, {}, 0.1, preference),
     "reward-model": Row("reward-model", 40, {}, 0.1, preference),
     "ilql": Row("ilql", 40, SUMS, 0.2, mixed_replies),

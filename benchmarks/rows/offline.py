@@ -1,6 +1,7 @@
 """Learning from recorded data, off-policy evaluation, and bandits.
 
 Each env has one teacher run (seed 0), from which all datasets are recorded. A row's seed is the learner's.
+On mixed and poor data, the target lies halfway from the mixed data's mean return to the teacher's.
 """
 
 import csv
@@ -122,20 +123,30 @@ def bandit(algorithm: str, epsilon: float = 0.0) -> Row:
 _JUDGED = {"gamma": 0.97, "behaviour": {"episodes": 500, "epsilon": 0.8}}
 _JUDGED |= {"policies": [{"epsilon": epsilon} for epsilon in (0.5, 0.75, 1.0)]}
 _DT, _ODT = "decision-transformer", "online-decision-transformer"
+_ONLINE = {"offline_steps": 500, "lr_decay_steps": 0}
 ROWS = [
     *rows(
         PENDULUM,
         "mixed",
-        -300,
+        -575,
         ("bc", 2000, True, {}),
-        *((name, 4000, False, {}) for name in ("cql", "iql", "td3-bc", _DT)),
+        *((name, 4000, False, {}) for name in ("cql", "iql", "td3-bc")),
+        (_DT, 3000, False, {}),
     ),
     *rows(
         CARTPOLE,
         "mixed",
-        400,
+        280,
         ("bc", 2000, True, {}),
-        *((name, 3000, False, {}) for name in ("cql", "iql", _DT)),
+        ("cql", 5000, False, {}),
+        *((name, 3000, False, {}) for name in ("iql", _DT)),
+    ),
+    *rows(
+        CARTPOLE,
+        "poor",
+        280,
+        ("iql", 14_000, False, _ONLINE | {"num_envs": 8, "updates_per_step": 0.2}),
+        (_ODT, 30_000, False, _ONLINE | {"num_envs": 8, "updates_per_step": 0.06}),
     ),
     *rows(PENDULUM, "expert", -220, ("bc", 2000, False, {}), ("gail", 150_000, False, {})),
     *(

@@ -170,3 +170,11 @@ def test_a_slice_stops_at_its_new_goal():
     batch = holding(walk(6, truncated=[5]), hindsight=hindsight, unit=Slices(3)).sample(100)
     distance = batch["observation", "desired_goal"][:, 0, 0] - batch["index"][:, 0]
     assert torch.equal(batch["mask"].sum(1), distance.clamp(max=3).long())
+
+
+def test_each_step_is_told_its_place_in_its_episode_also_after_a_load(tmp_path):
+    data = steps(range(7), terminated=[2], truncated=[4])
+    holding(data, returns=ReturnToGo(step_key="time")).save(tmp_path / "saved")
+    batch = ReplayBuffer.load(tmp_path / "saved").sample(100)
+    places = dict(zip(batch["index"].tolist(), batch["time"].tolist(), strict=True))
+    assert places == {0: 0, 1: 1, 2: 2, 3: 0, 4: 1}

@@ -122,7 +122,9 @@ def test_a_decision_transformer_acts_on_what_training_sees(tmp_path):
     action, to_go = policy.actions.from_env(episodes["action"]), 9 - torch.arange(5.0).expand(2, 5)
     for time in range(5):
         window = slice(max(time - 2, 0), time + 1)
-        features = policy.trunk(episodes["observation"][:, window], to_go[:, window], action[:, window])
+        features = policy.trunk(
+            episodes["observation"][:, window], to_go[:, window], 9 - to_go[:, window], action[:, window]
+        )
         assert_close(features[:, -1], episodes["features"][:, time])
     with pytest.raises(RunError, match=r"TargetReturn\(0\)"):
         rl_envs.make("CartPole-v1").rollout(1, policy)

@@ -56,15 +56,18 @@ class ReturnToGo:
     """Adds at `key` the discounted sum of the rewards from each step to the end of its episode.
 
     Steps are drawn only once their episode has ended. With `key=("next", "reward")` it densifies a sparse
-    reward: every step gets the reward that is still to come.
+    reward: every step gets the reward that is still to come. At `step_key` it adds how many steps of the
+    episode came before, among those that the buffer held when it ended.
     """
 
     gamma: float = 1.0
     key: NestedKey = "return_to_go"
+    step_key: NestedKey | None = None
 
     def __post_init__(self) -> None:
         require_between("gamma", self.gamma, 0, 1)
         self.key = as_key(self.key)
+        self.step_key = None if self.step_key is None else as_key(self.step_key)
 
 
 class Returns:
@@ -74,12 +77,18 @@ class Returns:
         self.key, self.gamma, self.shape = as_key(options.key), options.gamma, reward.shape
         data = memory.array("returns", 4 * capacity * math.prod(self.shape))
         self.values = data.view(np.float32).reshape(capacity, -1)
+        self.step_key = None if options.step_key is None else as_key(options.step_key)
+        if self.step_key:
+            self.steps = memory.array("episode_steps", 8 * capacity).view(np.int64)
 
     def finish(self, index: Any, store: Store, tails: np.ndarray) -> None:
         if len(tails):
             slots, lengths = index.chains(tails)
             rewards = store.read_one(slots, REWARD).cpu().double().numpy().reshape(len(slots), -1)
             self.values[slots] = _core.returns_to_go(rewards, lengths, self.gamma)
+            if self.step_key:
+                lengths = lengths.astype(np.int64)
+                self.steps[slots] = np.arange(len(slots)) - np.repeat(lengths.cumsum() - lengths, lengths)
 
     def read(self, slots: np.ndarray, device: torch.device) -> Tensor:
         return torch.from_numpy(self.values[slots].reshape(slots.shape + self.shape)).to(device)

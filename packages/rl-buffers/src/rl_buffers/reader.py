@@ -86,6 +86,8 @@ class Reader:
             goals.relabel(leaves, last)
         if self.returns:
             leaves[self.returns.key] = self.returns.read(slots, self.store.device)
+            if self.returns.step_key:
+                leaves[self.returns.step_key] = self._tensor(self.returns.steps[slots])
 
     def _read_n_steps(self, unit: NStep, slots: np.ndarray, goals: Goals | None) -> tuple[Leaves, np.ndarray]:
         path, taken = self.index.windows(slots, 0, unit.n - 1)

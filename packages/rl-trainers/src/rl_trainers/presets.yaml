@@ -84,13 +84,30 @@
   envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
   settings: {samples: 2, penalty_weight: 0.3}
 
+- algorithms: [cql]
+  envs: [CartPole-v1, native/CartPole-v1]
+  settings: {n_step: 3, gamma: 0.99, tau: 0.1, penalty_weight: 0.1, lr_decay_steps: 5000}
+
+- algorithms: [iql]
+  envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
+  settings: {steps: 4000, lr_decay_steps: 4000, lr_floor: 0.2}
+
+- algorithms: [iql]
+  envs: [CartPole-v1, native/CartPole-v1]
+  settings: {expectile: 0.9}
+
 - algorithms: [td3-bc]
   envs: [Pendulum-v1, native/Pendulum-v1]
   settings: {value_weight: 100}
 
 - algorithms: [decision-transformer, online-decision-transformer]
   envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
-  settings: {steps: 5000, memory_size: 32, layers: 1, sequence_length: 4, hidden: [64, 64], batch_size: 256, lr: 3.0e-3}
+  settings: {steps: 3000, memory_size: 32, layers: 1, sequence_length: 4, hidden: [64, 64], batch_size: 256, lr: 3.0e-3, lr_decay_steps: 3000}
+
+# The best recorded episode began upright, and its return cannot be had from other starts.
+- algorithms: [decision-transformer]
+  envs: [Pendulum-v1, native/Pendulum-v1]
+  settings: {desired_return: -200}
 
 - algorithms: [gail]
   envs: [Pendulum-v1, native/Pendulum-v1]

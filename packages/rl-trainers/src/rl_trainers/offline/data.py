@@ -21,6 +21,7 @@ from ..networks.encoder import is_image
 from ..networks.leaves import Path, category_counts, leaves
 
 _KEPT = ("observation", "action", "action_mask", "is_init", "index", "mask", "discount", "return_to_go")
+_KEPT += ("episode_step",)
 _KEPT_NEXT = ("observation", "action_mask", "reward", "terminated", "truncated", "done")
 
 

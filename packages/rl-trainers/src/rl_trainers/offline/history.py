@@ -32,7 +32,7 @@ def _with_earnings(make: Callable[[], Env]) -> Env:
 
 
 class History(nn.Module):
-    """Reads the last `context` steps. A token holds a step's return-to-go, observation and previous action.
+    """Reads the last `context` steps. A token holds a step's return-to-go, time, observation and previous action.
 
     Acting keeps those steps in `memory` and reads them anew, so it sees exactly what training does.
     """
@@ -41,23 +41,27 @@ class History(nn.Module):
     """Nothing recorded is needed to replay a slice."""
     wanted: Tensor
     unit: Tensor
+    length: Tensor
 
     def __init__(self, encoder: Encoder, action_width: int, optimism: float, **transformer: Any) -> None:
         super().__init__()
         self.encoder, self.action_width, self.optimism = encoder, action_width, optimism
-        self.transformer = Transformer(1 + encoder.out_features + action_width, **transformer)
-        self.out_features = 1 + encoder.out_features + self.transformer.out_features
+        self.transformer = Transformer(2 + encoder.out_features + action_width, **transformer)
+        self.out_features = 2 + encoder.out_features + self.transformer.out_features
         self.register_buffer("wanted", torch.zeros(()))
         self.register_buffer("unit", torch.ones(()))
+        self.register_buffer("length", torch.ones(()))
 
-    def forward(self, observation: Any, return_to_go: Tensor, action: Any) -> Tensor:
+    def forward(self, observation: Any, return_to_go: Tensor, step: Tensor, action: Any) -> Tensor:
         """Slices `[batch, time]`. A step's features do not depend on its own action."""
         first = torch.zeros_like(return_to_go, dtype=torch.bool)
         first[:, 0] = True
-        return self._read(self._present(observation, return_to_go), side_by_side(action), first)
+        return self._read(self._present(observation, return_to_go, step), side_by_side(action), first)
 
-    def _present(self, observation: Any, return_to_go: Tensor) -> Tensor:
-        return torch.cat(((return_to_go / self.unit).unsqueeze(-1), self.encoder(observation)), -1)
+    def _present(self, observation: Any, return_to_go: Tensor, step: Tensor) -> Tensor:
+        # Without the time, the end of a poor episode would look like any step of a good one.
+        scalars = torch.stack((return_to_go / self.unit, step / self.length), -1)
+        return torch.cat((scalars, self.encoder(observation)), -1)
 
     def _read(self, present: Tensor, actions: Tensor, first: Tensor) -> Tensor:
         tokens = torch.cat((present, actions.roll(1, 1).masked_fill(first.unsqueeze(-1), 0.0)), -1)
@@ -65,19 +69,21 @@ class History(nn.Module):
         return torch.cat((present, read), -1)
 
     def act(self, state: TensorDict) -> Tensor:
-        """A row of the memory is a flag that it is in use, the present, and last the action."""
+        """A row of the memory is the step's number from 1 (or 0 if unused), the present, and last the action."""
         if SPENT not in state:
             raise RunError("A decision transformer needs an env with transforms=[TargetReturn(0)].")
         wanted = self.wanted + self.optimism * self.wanted.abs() if self.training else self.wanted
-        present = self._present(state.get("observation"), wanted + state.get(SPENT))
-        row = nn.functional.pad(present, (1, self.action_width), value=1.0).unsqueeze(1)
         if "memory" not in state:
-            state.set("memory", row.new_zeros(len(row), self.transformer.context, row.shape[-1]))
-        past = state.get("memory")[:, 1:].masked_fill(state.get("is_init").view(-1, 1, 1), 0.0)
-        window = torch.cat((past, row), 1)
+            width = 3 + self.encoder.out_features + self.action_width
+            state.set("memory", wanted.new_zeros(len(state), self.transformer.context, width))
+        past = state.get("memory").masked_fill(state.get("is_init").view(-1, 1, 1), 0.0)
+        step = past[:, -1, 0]
+        present = self._present(state.get("observation"), wanted + state.get(SPENT), step)
+        row = torch.cat((step.unsqueeze(-1) + 1, nn.functional.pad(present, (0, self.action_width))), -1)
+        window = torch.cat((past[:, 1:], row.unsqueeze(1)), 1)
         state.set(("next", "memory"), window)
         used, present, actions = window.split([1, present.shape[-1], self.action_width], -1)
-        return self._read(present, actions, used.squeeze(-1).cumsum(1) == 1)[:, -1]
+        return self._read(present, actions, (used.squeeze(-1) > 0).cumsum(1) == 1)[:, -1]
 
 
 class ConditionedPolicy(Policy):
