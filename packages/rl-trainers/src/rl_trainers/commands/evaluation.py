@@ -3,7 +3,9 @@
 import argparse
 import json
 import statistics
+from pathlib import Path
 
+from ..reporting.files import file_kind
 from .arguments import count
 
 
@@ -14,15 +16,23 @@ def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--device", default="cpu", help="(default: cpu)")
     parser.add_argument("--checkpoint", metavar="STEP", help="A saved step, or best. (default: the last)")
     parser.add_argument("--json", action="store_true", help="Print mean_return and returns as JSON.")
+    parser.add_argument("--video", metavar="FILE", type=Path, help="Also film one episode, as MP4 or GIF.")
     options = parser.parse_args(arguments)
+    if options.video:
+        file_kind(options.video, (".mp4", ".gif"))
 
+    from ..reporting.video import Studio
     from ..trainer import Trainer
 
     trainer = Trainer.load(options.run, device=options.device, checkpoint=options.checkpoint)
+    studio = Studio(trainer) if options.video else None
     returns = trainer.evaluate(options.episodes, seed=options.seed)
     mean = statistics.fmean(returns)
+    filmed = {"video_return": studio.film(options.video, options.seed)} if studio else {}
     if options.json:
-        print(json.dumps({"mean_return": mean, "returns": returns, "steps": trainer.steps}))
-    else:
-        spread = f"{min(returns):,.2f} to {max(returns):,.2f}"
-        print(f"Mean return {mean:,.2f} over {len(returns)} episodes ({spread}), at step {trainer.steps:,}.")
+        print(json.dumps({"mean_return": mean, "returns": returns, "steps": trainer.steps} | filmed))
+        return
+    spread = f"{min(returns):,.2f} to {max(returns):,.2f}"
+    print(f"Mean return {mean:,.2f} over {len(returns)} episodes ({spread}), at step {trainer.steps:,}.")
+    if filmed:
+        print(f"Filmed an episode of return {filmed['video_return']:,.2f} in {options.video}")

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from ..errors import unknown
+
 if TYPE_CHECKING:
     from ..callback import Callback
     from ..config import Config
@@ -10,5 +12,18 @@ __all__ = ["callbacks_for"]
 
 
 def callbacks_for(config: "Config") -> "list[Callback]":
-    """The callbacks that the settings `loggers` and `eval_video` ask for."""
-    return []
+    """The callbacks that the settings `eval_video` and `loggers` ask for. Raises if a package is missing."""
+    from .loggers import Logger
+    from .services import SERVICES
+
+    for name in config.logger_options:
+        if name not in SERVICES:
+            raise unknown("logger", name, SERVICES, "The keys of logger_options are loggers' names.")
+    callbacks: list[Callback] = []
+    if getattr(config, "eval_video", False):
+        from .video import Videos
+
+        # First, so that an env that cannot be filmed is refused before any service hears of the run.
+        callbacks.append(Videos())
+    names = dict.fromkeys(config.loggers)
+    return callbacks + [Logger(name, config.logger_options.get(name, {})) for name in names]

@@ -1,0 +1,122 @@
+"""The logging services. Each opens a run, or goes on with the one called `id`, and takes rows."""
+
+import contextvars
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+PROJECT = "rl"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    steps: int
+    """Where this stretch of training starts."""
+    settings: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
+
+
+class Service(Protocol):
+    id: str
+    """What the service knows the run by."""
+
+    def __init__(self, run: Run, id: str | None, options: dict[str, Any]) -> None: ...
+
+    def log(self, row: Mapping[str, float], step: int) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, run: Run, id: str | None, options: dict[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides the rows that a killed run wrote after its last checkpoint.
+        defaults = {"log_dir": str(run.path / "tensorboard"), "purge_step": run.steps + 1, "flush_secs": 10}
+        self._writer, self.id = SummaryWriter(**defaults | options), "events"
+
+    def log(self, row: Mapping[str, float], step: int) -> None:
+        for name, value in row.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, run: Run, id: str | None, options: dict[str, Any]) -> None:
+        import wandb
+
+        # No project is named, which leaves WANDB_PROJECT and `wandb init` in force.
+        defaults = {"name": run.name, "dir": str(run.path), "config": run.settings, "reinit": "create_new"}
+        self._run = wandb.init(**defaults | {"id": id or secrets.token_hex(6), "resume": "allow"} | options)
+        self.id = self._run.id
+
+    def log(self, row: Mapping[str, float], step: int) -> None:
+        self._run.log(dict(row), step=step, commit=True)
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+class MLflow:
+    """Goes through a client, which leaves alone any run that the caller has open."""
+
+    def __init__(self, run: Run, id: str | None, options: dict[str, Any]) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        options = {"run_name": run.name} | options
+        self._client = client = MlflowClient(options.pop("tracking_uri", None))
+        name = options.pop("experiment_name", PROJECT)
+        if id:
+            self.id = id
+            client.update_run(id, "RUNNING")
+            return
+        experiment = client.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
+        self.id = client.create_run(experiment_id, **options).info.run_id
+        client.log_batch(self.id, params=[Param(key, str(value)) for key, value in run.settings.items()])
+
+    def log(self, row: Mapping[str, float], step: int) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        self._client.log_batch(self.id, [Metric(name, value, now, step) for name, value in row.items()])
+
+    def close(self, failed: bool) -> None:
+        self._client.set_terminated(self.id, "FAILED" if failed else "FINISHED")
+
+
+class Trackio:
+    def __init__(self, run: Run, id: str | None, options: dict[str, Any]) -> None:
+        import trackio
+
+        # Trackio resumes by name, and folders of different runs may share theirs.
+        name = id or f"{run.name}-{secrets.token_hex(3)}"
+        defaults = {"project": PROJECT, "name": name, "config": run.settings, "resume": "allow"}
+        # In the caller's context, `init` would finish any run that the caller has open.
+        self._run = contextvars.Context().run(trackio.init, **defaults | options)
+        self.id = self._run.name
+
+    def log(self, row: Mapping[str, float], step: int) -> None:
+        self._run.log(dict(row), step=step)
+
+    def close(self, failed: bool) -> None:
+        self._run.finish()
+
+
+SERVICES: dict[str, type[Service]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+    "mlflow": MLflow,
+    "trackio": Trackio,
+}
+"""By the name of their package."""
