@@ -82,7 +82,7 @@ class Dense:
         return x
 
     def backward(self, slope: Array, gradients: Gradients | None) -> Array:
-        """From the loss's slope at the last output, writes `gradients`. Without, returns that at the input."""
+        """From the slope at the last output, writes `gradients`. Without them, returns the input's."""
         for depth in reversed(range(len(self._views))):
             x, weight = (
                 self._outputs[depth - 1] if depth else self._input,

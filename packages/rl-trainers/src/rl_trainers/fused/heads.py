@@ -37,7 +37,7 @@ class Choice:
         return self._log_probs[self._taken]
 
     def slopes(self, by_log_prob: Array, by_entropy: float) -> tuple[float, Array, None]:
-        """The mean entropy, and the slope at the logits, given those at the last `log_prob` and at that mean."""
+        """The mean entropy, and the slope at the logits from those at the last `log_prob` and that mean."""
         probs, log_probs = np.exp(self._log_probs), np.maximum(self._log_probs, -1e3)
         entropy, weight = -(probs * log_probs).sum(0), by_log_prob
         if by_entropy:

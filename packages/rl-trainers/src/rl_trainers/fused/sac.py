@@ -47,7 +47,7 @@ class _Step:
         return LossOutput(torch.tensor(metrics["critic_loss"]), {}, torch.from_numpy(priority)), metrics
 
     def _draw(self, features: Array) -> tuple[Array, Array, Array, Array]:
-        """An action, its entropy, its distance from the mean before squashing, and where the scale is free."""
+        """An action, its entropy, its offset from the mean before squashing, and where the scale is free."""
         loc, wanted = np.split(self._actor.forward(features), 2)
         log_std, z = np.minimum(np.maximum(wanted, -20), 2), torch.randn(loc.shape[::-1]).numpy().T
         offset = np.exp(log_std) * z
