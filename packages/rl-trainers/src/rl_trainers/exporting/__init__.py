@@ -1,0 +1,74 @@
+"""`rl export`: a policy and its preprocessing as one file that works without these packages."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_collectors import MCTS
+
+from .. import registry, settings
+from ..agent import Agent
+from ..errors import RunError
+from ..randomness import Randomness
+from ..reporting.files import file_kind, replacing
+from ..run_folder import RunFolder
+from ..trainer import Trainer
+from .formats import FORMATS, trace
+from .portable import Portable
+from .trial import compare, play
+
+__all__ = ["export"]
+
+FORMAT = 1
+_ATARI = (
+    "Hold each action for 4 frames of an emulator with frameskip=1. observation is the last 2 of those "
+    "screens, and at the start of an episode the first screen twice."
+)
+
+
+def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any]:
+    """Writes `out` only if the file, loaded again, acts as the policy does. Returns its description."""
+    kind = FORMATS[file_kind(out, FORMATS)]
+    name = str(settings.read_settings(RunFolder.open(run).config).get("algorithm"))
+    if not issubclass(registry.find(name), Agent):
+        raise RunError(
+            f"{name} acts in no env, so it has no policy to export. "
+            "A language model's run folder already holds the model in Hugging Face's format."
+        )
+    trainer = Trainer.load(run, device="cpu", checkpoint=checkpoint)
+    agent: Any = trainer.algorithm
+    policy, atari = trainer.policy(), agent.config.preprocess == "atari"
+    if isinstance(policy, MCTS):
+        raise RunError(
+            "This policy is a tree search, which needs the env's rules and cannot be exported. To export "
+            f"its network alone, set eval_simulations: 0 in {run / 'config.yaml'}."
+        )
+    with Randomness(0, "cpu").active(), torch.no_grad():
+        env, rollout = play(agent, policy)
+        portable = Portable(policy, env, rollout[:, 0], atari=atari)
+        described = {"format": FORMAT, "algorithm": name, "env": agent.config.env, "steps": trainer.steps}
+        described |= portable.describe() | ({"usage": _ATARI} if atari else {})
+        with replacing(out) as partial:
+            try:
+                kind.save(trace(portable), portable, json.dumps(described), partial)
+                act = kind.load(partial, portable)
+                agreeing, total = compare(act, portable, rollout)
+            except RunError:
+                raise
+            except Exception as error:
+                # Tracers and runtimes refuse an operation with any kind of exception, the cause innermost.
+                raise RunError(f"Cannot export this policy as {kind.title}: {_cause(error)}") from error
+            if agreeing < 0.98 * total:
+                raise RunError(
+                    f"As {kind.title}, this policy gave its own action in only {agreeing} of {total} steps, "
+                    "so nothing was written. Does it draw random numbers, or keep state outside `memory`?"
+                )
+    return described | {"agreeing": agreeing, "compared": total}
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{str(error).strip().partition(chr(10))[0]:.300}"
