@@ -221,7 +221,7 @@ def test_the_file_speaks_the_simulators_numbers_and_holds_no_pickle_or_path(offs
     ("change", "message"),
     [
         (lambda features: features + 9 * torch.randn_like(features), "Does it draw random numbers"),
-        (lambda features: features if features.sum() > 0 else -features, "Cannot export this policy as"),
+        (lambda features: features if features.sum() > 0 else -features, "it branches on its data"),
     ],
 )
 def test_a_policy_that_a_file_cannot_repeat_is_refused(

@@ -130,7 +130,7 @@ def test_plotting_and_the_tools_help_import_no_torch(write_run):
     script = """
 import contextlib, sys
 from rl_trainers.cli import main
-for command in ("plot", "eval"):
+for command in ("plot", "eval", "export", "doctor"):
     with contextlib.suppress(SystemExit):
         main([command, "--help"])
 sys.exit(main(["plot", "runs"]) or "torch" in sys.modules)

@@ -45,6 +45,11 @@ def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any
             "This policy is a tree search, which needs the env's rules and cannot be exported. To export "
             f"its network alone, set eval_simulations: 0 in {run / 'config.yaml'}."
         )
+    if kind is FORMATS[".onnx"] and agent.config.precision == "bfloat16":
+        raise RunError(
+            "ONNX Runtime cannot compute in bfloat16 on a CPU. Export a .pt2 file, or accept slightly "
+            f"different actions and set precision: float32 in {run / 'config.yaml'}."
+        )
     with Randomness(0, "cpu").active(), torch.no_grad():
         env, rollout = play(agent, policy)
         portable = Portable(policy, env, rollout[:, 0], atari=atari)
@@ -71,4 +76,7 @@ def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any
 def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return f"{str(error).strip().partition(chr(10))[0]:.300}"
+    line = str(error).strip().partition("\n")[0][:300]
+    if line.startswith("Constraints violated"):
+        return "a network turns the batch's size into a plain number, as TensorDict.reshape does."
+    return f"it branches on its data. {line}" if "data-dependent" in line else line

@@ -65,7 +65,8 @@ class Studio:
                     return task, 15 if config.preprocess == "atari" else _frame_rate(env)
             except Exception as error:
                 # A missing screen or graphics library shows as any kind of exception.
-                raise RunError(f"Cannot film {config.env}: {error}") from error
+                hint = ". Without a screen, set MUJOCO_GL=egl or osmesa." * ("GL" in str(error))
+                raise RunError(f"Cannot film {config.env}: {error}{hint}") from error
         raise errors[-1]
 
     def film(self, path: Path, seed: int | None = None) -> float:
