@@ -18,7 +18,7 @@ from collections import defaultdict
 from pathlib import Path
 
 TASKS = {"pendulum": "Pendulum-v1", "lander": "envpool/LunarLander-v3"}
-POPULATION, GENERATIONS, GENERATION_STEPS = 8, 8, 8192
+POPULATION, GENERATIONS, GENERATION_STEPS = 6, 8, 6144
 ENVS, ROLLOUT_STEPS, FINAL_EPISODES = 32, 32, 96
 RANGES = {
     "lr": [1e-5, 3e-2],
@@ -63,7 +63,7 @@ def ours(method, task, seed, out):
 
 
 def agilerl(method, task, seed, out):
-    """The same first members, ranges and steps, with the selection and mutation of AgileRL's PPO example."""
+    """The same first members, ranges and steps, with AgileRL's default tournament and chances of mutation."""
     import numpy as np
     import torch
     from agilerl.algorithms import PPO

@@ -292,7 +292,7 @@ def test_the_command_evolves_resumes_plots_and_leaves_an_ordinary_run(tmp_path, 
     capsys.readouterr()
     assert main(["eval", best, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["steps"] == 24
-    assert Trainer.load(folder / "best-resumed-1").steps == 64
+    assert Trainer.load(folder / "earlier-best-1").steps == 64
     assert main(["evolve", "--plot", str(folder), "--out", str(tmp_path / "lineage.svg")]) == 0
     assert "line of the fittest" in (tmp_path / "lineage.svg").read_text()
 
@@ -313,6 +313,7 @@ def test_the_command_evolves_resumes_plots_and_leaves_an_ordinary_run(tmp_path, 
         (["--ranges", "{memory: [lstm, gru]}"], "only activation and encoder_options take words"),
         (["--ranges", "{activation: [relu, rellu]}"], "activation in ranges is 'rellu'"),
         (["--ranges", "{reward_clip: [1, 2]}"], "no value to start from"),
+        (["--ranges", "{channels: [8, 64]}"], "this run has no channels"),
         (["--mutations", "{wieghts: 1}"], "mutations is"),
         (["--mutations", "{weights: 0}"], "needs a chance above 0"),
         (["--elites", "3"], "cannot be more than the population"),

@@ -27,10 +27,9 @@ from ..state_file import load_state, save_state
 from ..trainer import Trainer
 from .config import Mutation
 from .genome import Genome
-from .member import Member
+from .member import BIRTH, Member
 from .transplant import add_noise, transplant
 
-_BIRTH = "member.json"
 _ATTEMPTS = 20
 """Proposals before a mutation is given up. One may be refused, such as a kernel too large for its image."""
 
@@ -70,13 +69,13 @@ def _develop(job: Job) -> Member:
         partial = job.members / f".{job.name}.partial"
         shutil.rmtree(partial, ignore_errors=True)
         born = _found(job, partial) if job.parent is None else _breed(job, job.parent, partial)
-        (partial / _BIRTH).write_text(json.dumps(dataclasses.asdict(born)), encoding="utf-8")
+        (partial / BIRTH).write_text(json.dumps(dataclasses.asdict(born)), encoding="utf-8")
         partial.rename(path)
-    member = Member(**json.loads((path / _BIRTH).read_text(encoding="utf-8")))
+    member = Member(**json.loads((path / BIRTH).read_text(encoding="utf-8")))
     trainer = Trainer.load(path, steps=job.settings["steps"])
-    member.genes = Genome(type(trainer.config), job.ranges).values(
-        _as_built(trainer.config, trainer.algorithm)
-    )
+    as_built, genome = _as_built(trainer.config, trainer.algorithm), Genome(type(trainer.config), job.ranges)
+    genome.check_networks(as_built)
+    member.genes = genome.values(as_built)
     try:
         score = statistics.fmean(trainer.run(job.until, quiet=True).evaluate(seed=job.evaluation_seed))
         if not math.isfinite(score):
@@ -110,6 +109,8 @@ def _breed(job: Job, parent: Member, path: Path) -> Member:
     folder, member = RunFolder.open(path), Member(job.name, parent.name, "elite", {}, parent.steps)
     if job.mutations is not None:
         member.mutation = _mutate(job, folder, job.mutations)
+        # At a logging service, only an elite goes on with its parent's run.
+        (path / "loggers.json").unlink(missing_ok=True)
     if job.donors:
         member.first_id = _share_replay(job, folder)
     return member
@@ -157,9 +158,16 @@ def _rebuilt(
             child = Trainer(parent.name, dataclasses.replace(changed, seed=random.getrandbits(32))).algorithm
         except RunError:
             continue
-        transplant(parent.algorithm, child)
+        if _shapes(child) == _shapes(parent.algorithm):
+            child.restore(parent.algorithm.snapshot())
+        else:
+            transplant(parent.algorithm, child)
         return changed, child
     return None
+
+
+def _shapes(algorithm: Algorithm) -> dict[str, Any]:
+    return {name: tensor.shape for name, tensor in algorithm.state_dict().items()}
 
 
 def _share_replay(job: Job, folder: RunFolder) -> int:

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..errors import RunError
 from ..run_folder import RunFolder
-from .member import Member
+from .member import BIRTH, Member
 
 FORMAT = 1
 _GENERATIONS = TypeAdapter(list[list[Member]])
@@ -32,9 +32,7 @@ class PopulationFolder:
     @classmethod
     def create(cls, path: Path | None, name: str, config_text: str) -> "PopulationFolder":
         """Claims `path`, or the first free `runs/NAME-N`. A folder that holds anything is refused."""
-        if path is None:
-            names = (Path("runs", re.sub(r"[^\w.-]+", "-", f"{name}-{n}")) for n in itertools.count(1))
-            path = next(each for each in names if not each.exists())
+        path = path or _first_free(Path("runs"), name)
         folder = cls(path)
         if path.exists() and (not path.is_dir() or any(each.name != ".lock" for each in path.iterdir())):
             resume = f", or go on with `{folder.resume_command}`" * folder.config.is_file()
@@ -93,19 +91,16 @@ class PopulationFolder:
                 shutil.rmtree(path)
 
     def keep_best(self, name: str) -> None:
-        """Copies a member's run to `best`. One that was trained further there is moved aside, not lost."""
-        partial, earlier = self.path / ".best.partial", self.path / ".best.earlier"
-        if _same_run(self.best, self.members / name):
+        """Copies a member's run to `best`. An earlier best is moved aside, with all that was added to it."""
+        member, kept = self.members / name, self.best / BIRTH
+        if kept.exists() and kept.read_bytes() == (member / BIRTH).read_bytes():
             return
-        for leftover in (partial, earlier):
-            shutil.rmtree(leftover, ignore_errors=True)
-        shutil.copytree(self.members / name, partial, ignore=shutil.ignore_patterns(".*"))
-        shutil.copy(partial / "summary.json", partial / ".copied")
+        partial = self.path / ".best.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(member, partial, ignore=shutil.ignore_patterns(".*"))
         if self.best.exists():
-            aside = (self.path / f"best-resumed-{number}" for number in itertools.count(1))
-            self.best.rename(earlier if _untouched(self.best) else next(p for p in aside if not p.exists()))
+            self.best.rename(_first_free(self.path, "earlier-best"))
         partial.rename(self.best)
-        shutil.rmtree(earlier, ignore_errors=True)
 
     def discard_if_untrained(self) -> None:
         """Removes the population's own files, unless a step was saved."""
@@ -114,16 +109,9 @@ class PopulationFolder:
             self.config.unlink()
 
 
-def _same_run(best: Path, member: Path) -> bool:
-    return (best / ".copied").exists() and _read(best / "member.json") == _read(member / "member.json")
-
-
-def _untouched(best: Path) -> bool:
-    return (best / ".copied").exists() and _read(best / ".copied") == _read(best / "summary.json")
-
-
-def _read(path: Path) -> bytes | None:
-    return path.read_bytes() if path.exists() else None
+def _first_free(folder: Path, name: str) -> Path:
+    paths = (folder / re.sub(r"[^\w.-]+", "-", f"{name}-{number}") for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _replace(path: Path, text: str) -> None:

@@ -69,7 +69,7 @@ class Hyperparameter(Gene):
         step = random.gauss(0, STEP)
         # Reflected at the ends, where half of all moves would otherwise be lost.
         moved = self._at(max(1 - abs(1 - abs((here - start) / (end - start) + step)), 0.0), value)
-        if isinstance(value, int) and moved == value:
+        if isinstance(moved, int) and moved == value:
             moved = int(min(max(value + math.copysign(1, step), low), high))
         return moved
 
@@ -81,8 +81,9 @@ class Hyperparameter(Gene):
         value = self._warped(low) + share * (self._warped(high) - self._warped(low))
         if self.scale != "linear":
             value = math.exp(value) if self.scale == "log" else 1 - math.exp(value)
-        rounded = round(value) if isinstance(like, int) else float(f"{value:.4g}")
-        return type(like)(min(max(rounded, low), high))
+        if isinstance(like, int) and low % 1 == high % 1 == 0:
+            return round(value)
+        return float(min(max(float(f"{value:.4g}"), low), high))
 
 
 class Size(Gene):

@@ -81,6 +81,12 @@ class Genome:
                 changed = {**settings, **gene.written(settings, [end] if listed else end)}
                 validation.validate(algorithm, self._type, changed, {place: " in ranges"})
 
+    def check_networks(self, as_built: Mapping[str, Any]) -> None:
+        """Refuses a range of the user's for a size that the networks turned out not to have."""
+        for gene in self.genes:
+            if gene.name in self._given and gene.read(as_built) is None:
+                raise RunError(f"{gene.name} has a range, but this run has no {gene.name} that can change.")
+
     def of(self, kind: Mutation, settings: Mapping[str, Any]) -> list[Gene]:
         """The genes that this kind of mutation can change in `settings`."""
         if kind != "hyperparameters" and self._type.scalars_only:

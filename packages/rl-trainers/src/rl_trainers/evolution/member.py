@@ -7,6 +7,9 @@ from typing import Any
 
 from .config import EvolutionConfig
 
+BIRTH = "member.json"
+"""In a member's run folder: its record, as it was before it trained."""
+
 
 @dataclass
 class Member:
