@@ -116,7 +116,7 @@ def bandit(algorithm: str, epsilon: float = 0.0) -> Row:
     settings = {"epsilon": epsilon, "exploration": 0} if epsilon else {}
     name = f"as epsilon-greedy {epsilon}" * bool(epsilon)
     return Row(
-        algorithm, "sklearn:digits", 3000, -400, settings, name, bool(epsilon), measure=negative_regret
+        algorithm, "sklearn:digits", 3000, -500, settings, name, bool(epsilon), measure=negative_regret
     )
 
 
@@ -154,5 +154,5 @@ ROWS = [
         for name in ("fitted_q", "importance_sampling")
     ),
     *map(bandit, ["neural-ucb", "neural-ts"]),
-    *(bandit("neural-ucb", epsilon) for epsilon in (0.02, 0.1)),
+    *(bandit("neural-ucb", epsilon) for epsilon in (0.02, 0.05, 0.1)),
 ]

@@ -103,5 +103,11 @@ class NeuralUCB(Agent):
         yield output.metrics | extra | {"grad_norm": self.optimizer.step(output.loss)}
 
 
+@dataclass(frozen=True, kw_only=True)
+class ThompsonConfig(BanditConfig):
+    exploration: NonNegative = 0.12
+
+
 class NeuralTS(NeuralUCB):
+    Config = ThompsonConfig
     rule = "sample"
