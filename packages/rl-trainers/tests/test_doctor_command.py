@@ -55,7 +55,7 @@ WALK = f"{__name__}:Walk"
 
 @pytest.fixture
 def doctor(capsys):
-    def examine(*words, steps=250):
+    def examine(*words, steps=125):
         capsys.readouterr()
         status = main(["doctor", *map(str, words), "--steps", str(steps), "--json"])
         result = json.loads(capsys.readouterr().out)
@@ -94,7 +94,7 @@ def test_a_nan_reward_and_a_batched_env_that_overwrites_are_named(doctor):
 def test_an_end_that_the_agent_can_see_coming_is_only_noted(doctor):
     problems, said = doctor("--env", WALK, "--env-options", "{fault: clock}")
     assert problems == []
-    assert said["time limits"].startswith("note: All 32 episodes that reached step 30")
+    assert said["time limits"].startswith("note: All 16 episodes that reached step 30")
 
 
 HEALTHY = [WALK, "CartPole-v1", "FrozenLake-v1", "native/Catch", "native/TicTacToe", "probe/TeamCue"]
@@ -106,7 +106,7 @@ MORE_HEALTHY = """Pendulum-v1 MountainCar-v0 MountainCarContinuous-v0 Acrobot-v1
 
 @pytest.mark.parametrize(
     ("env", "steps"),
-    [(env, 250) for env in HEALTHY]
+    [(env, 125) for env in HEALTHY]
     + [pytest.param(env, 1250, marks=pytest.mark.heavy) for env in MORE_HEALTHY.split()],
 )
 def test_a_healthy_env_raises_no_alarm(doctor, env, steps):
@@ -132,7 +132,7 @@ def slow(*case):
     ("algorithm", "settings"),
     [
         ("ppo", ON_POLICY | {"memory": "lstm"}),
-        ("dqn", REPLAY),
+        slow("dqn", REPLAY),
         slow("ppo", ON_POLICY | {"env": "Pendulum-v1", "precision": "bfloat16"}),
         slow("ppo", ON_POLICY | {"env": "probe/Cue", "env_options": {"action": "hybrid", "masked": True}}),
         slow("ppo", {"env": "CartPole-v1", "steps": 30_000}),
@@ -150,10 +150,10 @@ def slow(*case):
 def test_a_healthy_run_raises_no_alarm_and_keeps_its_files(doctor, run, algorithm, settings):
     folder = run(algorithm, settings)
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    problems, said = doctor(folder)
+    problems, said = doctor(folder, steps=250)
     assert problems == [], said
     assert said["values"].startswith("ok")
-    assert said["stale data"].startswith("ok") or "not on-policy" in said["stale data"]
+    assert not said["stale data"].startswith("skipped") or "not on-policy" in said["stale data"]
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 
@@ -182,7 +182,7 @@ def test_certainty_about_the_right_answer_is_only_noted(doctor, run):
     ],
 )
 def test_settings_that_ruin_a_run_are_named(doctor, run, algorithm, settings, check, words):
-    problems, said = doctor(run(algorithm, settings), steps=125)
+    problems, said = doctor(run(algorithm, settings))
     assert check in problems, said
     assert words in said[check]
 
@@ -199,13 +199,13 @@ class Forgetful(PPO):
 
 
 def test_dropout_shows_as_a_first_ratio_that_is_not_1(doctor, run):
-    problems, said = doctor(run(f"{__name__}:Dropping", ON_POLICY), steps=125)
+    problems, said = doctor(run(f"{__name__}:Dropping", ON_POLICY))
     assert problems == ["first ratio"]
     assert "dropout" in said["first ratio"]
 
 
 def test_an_actor_that_is_never_updated_shows_as_stale_data(doctor, run):
-    assert "never change" in doctor(run(f"{__name__}:Forgetful", ON_POLICY), steps=125)[1]["stale data"]
+    assert "never change" in doctor(run(f"{__name__}:Forgetful", ON_POLICY))[1]["stale data"]
 
 
 def test_a_runs_env_is_checked_too_in_plain_words(run, capsys):

@@ -81,9 +81,9 @@ def cue(env="probe/Cue", **options):
 
 QUICK = {
     "dict-mask-hybrid": ("ppo", cue(observation="dict", action="hybrid", masked=True) | {"memory": "lstm"}),
-    "pixels": ("dqn", cue(observation="pixels", action="multi-discrete", masked=True)),
 }
 SLOW = {
+    "pixels": ("dqn", cue(observation="pixels", action="multi-discrete", masked=True)),
     "normalised": ("ppo", {"env": "native/Pendulum-v1"}),
     "gru": ("sac", cue(action="hybrid") | {"memory": "gru"}),
     "transformer": ("ppo", cue(action="continuous") | {"memory": "transformer", "sequence_length": 4}),

@@ -58,6 +58,7 @@ def test_each_evaluation_is_filmed_from_first_to_last_frame_and_the_run_is_the_s
     torch.testing.assert_close(filmed.algorithm.state_dict(), plain.algorithm.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.heavy
 def test_eval_films_the_first_episode_that_it_reports(tmp_path, capsys):
     run, video = train(tmp_path / "run", env="CartPole-v1").path, tmp_path / "-a; b%d.mp4"
     assert main(["eval", str(run), "--video", str(video), "--json"]) == 0

@@ -55,9 +55,9 @@ def gather(task: Task, policy: nn.Module | None, steps: int) -> Experience:
                 raise RunError(f"Playing {task.name} failed: {type(error).__name__}: {error}") from error
             outcome = rollout["next"]
             parts = leaves(from_tensordict(outcome.select(*SHOWN, strict=False)))
-            seen = torch.cat([part.reshape(ENVS, CHUNK, -1).float() for _, part in parts], -1)
-            seen = seen[..., :: -(-seen.shape[-1] // MOST_FEATURES)].clone()
-            outcomes.append([outcome["reward"].double(), outcome["terminated"], outcome["done"], seen])
+            shown = torch.cat([part.reshape(ENVS, CHUNK, -1).float() for _, part in parts], -1)
+            shown = shown[..., :: -(-shown.shape[-1] // MOST_FEATURES)].clone()
+            outcomes.append([outcome["reward"].double(), outcome["terminated"], outcome["done"], shown])
             rewards = leaves(from_tensordict(outcome.select("reward", "agent_reward", strict=False)))
             largest = max(largest, *(float(reward.nan_to_num(0, 0, 0).abs().max()) for _, reward in rewards))
             given = rollout.exclude("next", "action", "draw", "log_prob").reshape(-1)

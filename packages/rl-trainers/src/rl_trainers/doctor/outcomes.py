@@ -34,7 +34,7 @@ def reward_scale(random: Experience, remedy: str | None) -> Finding:
 
 
 def _round(number: float) -> float:
-    return 10.0 ** np.round(np.log10(number))
+    return 10.0 ** round(float(np.log10(number)))
 
 
 def time_limits(random: Experience, played: Experience | None = None) -> Finding:
@@ -82,7 +82,7 @@ def _has_last_states(experience: Experience, limit: int) -> bool:
         {state.tobytes() for state in experience.seen[steps]}
         for steps in (experience.elapsed == limit - 1, experience.elapsed < limit - 1)
     )
-    return 2 * len(last) <= np.count_nonzero(experience.elapsed == limit - 1) and last.isdisjoint(earlier)
+    return 2 * len(last) <= int(np.sum(experience.elapsed == limit - 1)) and last.isdisjoint(earlier)
 
 
 def _has_clock(experience: Experience, limit: int) -> bool:

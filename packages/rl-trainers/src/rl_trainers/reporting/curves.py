@@ -42,7 +42,7 @@ def summarise(series: Sequence[Sequence[np.ndarray]], points: int) -> Curve | No
     start, end = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
     if start > end:
         return None
-    rows = max(np.count_nonzero((start <= x) & (x <= end)) for x, _ in series)
+    rows = max(int(np.sum((start <= x) & (x <= end))) for x, _ in series)
     grid = np.unique(np.linspace(start, end, min(points, max(rows, 2))))
     values = np.stack([_on_grid(x, y, grid) for x, y in series], -1)
     drawn = np.random.default_rng(0).integers(len(series), size=(RESAMPLES, len(series)))

@@ -56,7 +56,8 @@ class WeightsAndBiases:
 
         # No project is named, which leaves WANDB_PROJECT and `wandb init` in force.
         defaults = {"name": run.name, "dir": str(run.path), "config": run.settings, "reinit": "create_new"}
-        self._run = wandb.init(**defaults | {"id": id or secrets.token_hex(6), "resume": "allow"} | options)
+        options = defaults | {"id": id or secrets.token_hex(6), "resume": "allow"} | options
+        self._run = wandb.init(**options)
         self.id = self._run.id
 
     def log(self, row: Mapping[str, float], step: int) -> None:
@@ -101,9 +102,9 @@ class Trackio:
 
         # Trackio resumes by name, and folders of different runs may share theirs.
         name = id or f"{run.name}-{secrets.token_hex(3)}"
-        defaults = {"project": PROJECT, "name": name, "config": run.settings, "resume": "allow"}
+        options = {"project": PROJECT, "name": name, "config": run.settings, "resume": "allow"} | options
         # In the caller's context, `init` would finish any run that the caller has open.
-        self._run = contextvars.Context().run(trackio.init, **defaults | options)
+        self._run = contextvars.Context().run(trackio.init, **options)
         self.id = self._run.name
 
     def log(self, row: Mapping[str, float], step: int) -> None:

@@ -74,8 +74,8 @@ class Studio:
         encoding = ENCODINGS[file_kind(path, ENCODINGS)]
         with replacing(path) as partial:
             with closing(_Camera(partial, self._fps, encoding, self._agent.config.eval_max_steps)) as camera:
-                self._agent.task = task = copy.copy(self._task)
-                task.maker = lambda *arguments: camera.mounted(self._task.maker(*arguments))
+                self._agent.task = copy.copy(self._task)
+                self._agent.task.maker = lambda *arguments: camera.mounted(self._task.maker(*arguments))
                 stand_in = copy.copy(self._trainer)
                 stand_in.algorithm = self._agent
                 (score,) = stand_in.evaluate(1, seed=seed)
