@@ -11,8 +11,10 @@ nox.options.default_venv_backend = "venv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 # The extras that unmarked tests use.
 TESTED = "atari,chess,hdf5,ifeval,llm,math,mcp,minari,mo-gymnasium,mujoco,openspiel,pettingzoo,ray"
-TESTED += ",download,open-x,parquet,plot,render,tables,vmas,zstd"
-BUFFERS, ENVS, LLM, TRAINERS = (f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers"))
+TESTED += ",download,open-x,parquet,plot,render,tables,video,vmas,zstd"
+BUFFERS, ENVS, LLM, TRAINERS = (
+    f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
+)
 BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo")
 
 
@@ -24,6 +26,11 @@ def install(session: nox.Session, extras: str, *groups: str) -> None:
 
 def heavy(session: nox.Session, *paths: str) -> None:
     session.run("pytest", "-m", "heavy", "--timeout", "900", *paths, *session.posargs)
+
+
+def heavy_on_loopback(session: nox.Session, path: str) -> None:
+    script = f"ip link set lo up && pytest -m heavy {path}"
+    session.run("unshare", "--map-root-user", "--net", "sh", "-c", script, external=True)
 
 
 @nox.session
@@ -67,7 +74,7 @@ def processes(session: nox.Session) -> None:
     """The slow tests of worker processes and Ray: failures, orphans and leaks."""
     install(session, TESTED, "test", "fixtures")
     files = [f"{BUFFERS}/test_buffer_ray.py", f"{ENVS}/test_env_workers.py", f"{LLM}/test_engine_replicas.py"]
-    heavy(session, "packages/rl-collectors", *files)
+    heavy(session, "packages/rl-collectors", f"{TRAINERS}/test_evolution_workers.py", *files)
 
 
 @nox.session
@@ -95,8 +102,24 @@ def pretrained(session: nox.Session) -> None:
 def browser(session: nox.Session) -> None:
     """The browser tool on Chromium, with no network but loopback. Needs chromium and iproute2."""
     install(session, "browser,llm", "test")
-    script = f"ip link set lo up && pytest -m heavy {LLM}/test_browser.py"
-    session.run("unshare", "--map-root-user", "--net", "sh", "-c", script, external=True)
+    heavy_on_loopback(session, f"{LLM}/test_browser.py")
+
+
+@nox.session
+def loggers(session: nox.Session) -> None:
+    """TensorBoard, Weights & Biases, MLflow and Trackio, with no network but loopback. Needs iproute2."""
+    install(session, "tensorboard,wandb,mlflow,trackio", "test")
+    heavy_on_loopback(session, f"{TRAINERS}/test_run_loggers.py")
+
+
+@nox.session
+def tools(session: nox.Session) -> None:
+    """The slow tests of export, `rl doctor` and videos."""
+    install(session, f"{TESTED},onnx", "test", "fixtures")
+    heavy(
+        session,
+        *(f"{TRAINERS}/test_{name}.py" for name in ("export_command", "doctor_command", "run_videos")),
+    )
 
 
 @nox.session
