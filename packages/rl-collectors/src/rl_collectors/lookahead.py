@@ -66,6 +66,7 @@ def in_twin(env: Env, twin: Env, start: Any, actions: Any) -> Iterator[Outcome]:
             transition, state = twin.step(state.set("action", action))
             outcomes.append(transition.get("next").select(*Outcome._fields))
         played.append(torch.stack(outcomes, 1))
+    outcome: Any
     for outcome in torch.stack(played, 1).flatten(0, 1).unbind(1):
         yield Outcome(*(outcome.get(key) for key in Outcome._fields))
 
@@ -89,7 +90,9 @@ def _require_same(own: Any, given: Any) -> None:
             TensorDict({"observation": each.to_dict() if isinstance(each, TensorDictBase) else each})
             for each in (own, given)
         )
-        pairs = zip(ours.values(True, True, sort=True), theirs.values(True, True, sort=True), strict=False)
+        pairs: Any = zip(
+            ours.values(True, True, sort=True), theirs.values(True, True, sort=True), strict=False
+        )
         if all(torch.equal(mine, other) for mine, other in pairs):
             return
     raise ValueError(

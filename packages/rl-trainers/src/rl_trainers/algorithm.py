@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from . import learners
-from .config import Config
+from .config import Config as BaseConfig
 from .optimizer import Optimizer
 
 Metrics = dict[str, Tensor]
@@ -42,9 +42,9 @@ class Source(Protocol):
 class Algorithm(nn.Module, ABC):
     """Networks and their update, built from a config alone."""
 
-    Config: ClassVar[type[Config]]
+    Config: ClassVar[type[BaseConfig]]
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: BaseConfig) -> None:
         super().__init__()
         self.config = config
         self.updates = 0

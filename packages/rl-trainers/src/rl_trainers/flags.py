@@ -61,7 +61,7 @@ def _value(name: str, words: list[str], annotation: Any) -> Any:
         return text
     if annotation == tuple[str, ...] and any(":" in word for word in words) and not text.startswith("["):
         return words  # such as `browser:a.org,b.org`, where commas and spaces belong to the item
-    is_list = tuple in map(get_origin, (annotation, *get_args(annotation)))
+    is_list = any(get_origin(each) is tuple for each in (annotation, *get_args(annotation)))
     if is_list and text != "null" and not text.startswith("["):
         text = f"[{', '.join(text.replace(',', ' ').split())}]"
     return parse_yaml(text, _flag(name))

@@ -85,6 +85,7 @@ def finite_numbers(metrics: Mapping[str, torch.Tensor], batch: TensorDict) -> di
 
 
 def require_finite(data: TensorDict) -> None:
+    value: Any
     for key, value in data.items(include_nested=True, leaves_only=True):
         # A sum is quicker, and only an overflow makes it err.
         if value.is_floating_point() and not math.isfinite(value.sum()) and not value.isfinite().all():

@@ -19,7 +19,7 @@ from .errors import RunError
 # Whole numbers that are read anew at each use. All others shape networks, buffers or workers.
 _COUNTS = ("epochs", "minibatch_size", "minibatches", "policy_delay", "target_interval", "horizon")
 # Real numbers that are used up when a run is built.
-_AT_START = ("alpha", "log_std", "v_min", "v_max", "prior", "lora_alpha", "priority_alpha")
+_AT_START: tuple[str, ...] = ("alpha", "log_std", "v_min", "v_max", "prior", "lora_alpha", "priority_alpha")
 _AT_START += ("bin_limit", "desired_return", "checkpoint_seconds", "target_return")
 
 

@@ -86,7 +86,7 @@ class LeanAdam:
                     [torch.zeros_like(p) for p in self._parameters] for _ in range(2)
                 )
             counts = [self._count.add_(1)] * len(gradients)
-            lists = self._parameters, gradients, self._means, self._squares, [], counts
+            lists: Any = self._parameters, gradients, self._means, self._squares, [], counts
             torch._fused_adam_(*lists, lr=lr, grad_scale=divisor, **self._settings)
 
     def state_dict(self) -> Moments:

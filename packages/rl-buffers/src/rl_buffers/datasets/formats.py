@@ -62,7 +62,7 @@ def parts(source: Source, format: str | None = None) -> list[Part]:
     path = download(os.fspath(source)) if name.startswith("//") else Path(source).expanduser()
     if not path.exists():
         raise DatasetError(f"There is no dataset at {path}.")
-    found = list(_within(path, format)) if path.is_dir() else [(path, format or _format_of(path))]
+    found: list[Any] = list(_within(path, format)) if path.is_dir() else [(path, format or _format_of(path))]
     if not found:
         raise DatasetError(f"{path} holds no dataset: no file in it ends in {', '.join(SUFFIXES)}.")
     return found

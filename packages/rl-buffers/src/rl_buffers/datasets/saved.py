@@ -40,7 +40,8 @@ def write_saved(path: Path, chunks: Iterable[Columns], *, compress: bool = False
     """A buffer needs its capacity and dtypes up front, so the episodes first wait in files beside `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        waiting, count = [], 0
+        waiting: list[Any] = []
+        count = 0
         dtypes: dict[Key, np.dtype] = {}
         for chunk in chunks:
             if not waiting:

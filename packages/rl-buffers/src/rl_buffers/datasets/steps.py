@@ -36,7 +36,8 @@ def episode(
     where: str, seen: Any, action: Any, reward: Any, terminated: bool, info: Columns | None = None
 ) -> Columns:
     """One episode from its observations, the last one included, and the actions and rewards between them."""
-    count, columns = len(reward), {}
+    count = len(reward)
+    columns: dict[Any, Any] = {}
     for key, values in under(OBSERVATION, seen).items():
         if values.shape[:1] != (count + 1,):
             found = f"{show(key)} has shape {list(values.shape)}"
@@ -52,6 +53,7 @@ def complete(where: str, columns: Columns, first_row: int = 0) -> Columns:
 
     An episode that stops without a flag, at the last row or where the observations jump, is truncated.
     """
+    key: tuple[str, ...]
     for key in (OBSERVATION, ACTION, REWARD, TERMINATED, TRUNCATED):
         if not any(other[: len(key)] == key for other in columns):
             raise DatasetError(f"{where} has no {show(key)}, only {', '.join(map(show, columns))}.")

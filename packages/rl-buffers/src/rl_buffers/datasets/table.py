@@ -136,7 +136,9 @@ def _episodes(
             return np.asarray(arrays[found][rows])
         return np.stack([arrays[name][rows] for name in found], 1)
 
-    ends = {key: flags(where, repr(claimed[key]), take(key), first_row) for key in _ENDS if key in claimed}
+    ends: dict[Key, np.ndarray] = {
+        key: flags(where, repr(claimed[key]), take(key), first_row) for key in _ENDS if key in claimed
+    }
     if EPISODE in claimed:
         ends[EPISODE] = _last_rows(where, take(EPISODE), first_row)
     if max_steps is None and ends.keys() == {TERMINATED} and not any(k[:2] == _SUCCESSOR for k in claimed):

@@ -27,7 +27,8 @@ class TwoHot:
         pair = torch.cat((above - 1, above), -1)
         low, high = support[pair].unbind(-1)
         share = ((value.squeeze(-1) - low) / (high - low)).clamp(0, 1)
-        return torch.lerp(*self.logits.log_softmax(-1).gather(-1, pair).unbind(-1), share)
+        below, above = self.logits.log_softmax(-1).gather(-1, pair).unbind(-1)
+        return below.lerp(above, share)
 
 
 class TwoHotHead(nn.Module):

@@ -111,6 +111,7 @@ class OffPolicy(Agent):
         reward, extra = self.reward(batch)
         output, metrics = self.learn(self._inputs(batch, reward))
         if self.config.prioritized:
+            assert output.priority is not None
             batch.set("priority", output.priority)
         if (self.updates + 1) % self.config.target_interval == 0:
             self.loss.update_targets(self.config.tau)
@@ -120,7 +121,7 @@ class OffPolicy(Agent):
 
     def schedule(self, steps: int) -> None:
         super().schedule(steps)
-        explorer = self.behaviour
+        explorer: Any = self.behaviour
         while isinstance(explorer, EpsilonGreedy | GaussianNoise):
             explorer.set_frames(steps)
             explorer = explorer.policy

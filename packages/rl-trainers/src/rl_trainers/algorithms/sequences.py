@@ -17,7 +17,8 @@ def with_last_successor(slices: TensorDict) -> TensorDict:
     # Padding repeats the last valid step, so the last column always holds that step's outcome.
     last = steps[:, -1:].set("observation", slices.get(("next", "observation"))[:, -1:])
     last.set("is_init", torch.zeros_like(last.get("is_init")))
-    return torch.cat((steps, last), 1)[rows, torch.where(time <= last_valid, time, -1)]
+    joined: Any = torch.cat((steps, last), 1)
+    return joined[rows, torch.where(time <= last_valid, time, -1)]
 
 
 def n_step_within(

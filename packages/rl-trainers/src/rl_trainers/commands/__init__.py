@@ -1,1 +1,1 @@
-"""The commands of `rl`. Each takes an empty parser and its words, and imports torch only once it has parsed."""
+"""The commands of `rl`. Each takes an empty parser and its words, and parses before it imports torch."""

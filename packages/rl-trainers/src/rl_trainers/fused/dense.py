@@ -60,7 +60,7 @@ class Dense:
 
     def __init__(self, network: MLP) -> None:
         self._network = network
-        self._parameters = [(layer.weight, layer.bias) for layer in list(network.layers)[::2]]
+        self._parameters: list[Any] = [(layer.weight, layer.bias) for layer in list(network.layers)[::2]]
         self._tanh = any(type(layer) is nn.Tanh for layer in network.layers)
         self._layout: list[int] = []
 

@@ -32,7 +32,7 @@ def fuse_ppo(ppo: Any) -> None:
     simple = is_simple(loss.actor, ppo.actions) and is_plain(loss.critic) and loss.normalize_advantage
     only_heads = set(ppo.optimizer.parameters) == set(loss.parameters()) and not ppo.trunk.state_size
     if simple and only_heads and ppo.optimizer.takes_gradients:
-        ppo.learn = partial(_learn, ppo, _Update(ppo))  # type: ignore[method-assign]
+        ppo.learn = partial(_learn, ppo, _Update(ppo))  # type: ignore[method-assign,assignment]
 
 
 def _learn(ppo: PPO, update: "_Update", rollout: TensorDict) -> Iterator[dict[str, float]]:
@@ -62,8 +62,15 @@ def _columns(ppo: PPO, rollout: TensorDict) -> list[Array]:
     ends[:, -1] = True
     last = ppo.trunk.encoders[0](outcome.get("observation")[torch.from_numpy(ends)])
     following[ends] = critic.forward(last.numpy().T)[0]
-    values, flags = map(torch.from_numpy, (value, following)), map(outcome.get, ("terminated", "truncated"))
-    advantage, target = gae(rollout.get("reward"), *values, *flags, ppo.config.gamma, ppo.config.gae_lambda)  # type: ignore[call-arg]
+    advantage, target = gae(
+        rollout.get("reward"),
+        torch.from_numpy(value),
+        torch.from_numpy(following),
+        outcome.get("terminated"),
+        outcome.get("truncated"),
+        ppo.config.gamma,
+        ppo.config.gae_lambda,
+    )
     columns = [rollout.get("draw"), rollout.get("log_prob"), advantage, target, rollout.get("legal", None)]
     return [features, *(each.numpy().reshape(size, *each.shape[2:]) for each in columns if each is not None)]
 

@@ -38,7 +38,7 @@ class _Step:
     def __call__(self, inputs: TensorDict) -> tuple[LossOutput, Any]:
         if "mask" in inputs or inputs.ndim != 1:
             return SAC.learn(self._sac, inputs)
-        batch = {key: view(value).T for key, value in inputs.items()}
+        batch = {key: view(value).T for key, value in inputs.to_dict().items()}
         share = batch.get("weight", np.float32(1)) / np.float32(len(inputs))
         with np.errstate(all="ignore"):
             priority, metrics = self._fit_critics(batch, share)

@@ -47,11 +47,15 @@ class CQL(Offline):
 
 
 class _Discrete(CQL, DQN):
+    config: CQLConfig
+
     def make_loss(self, network: nn.Module, **options: Any) -> DiscreteCQLLoss:
         return DiscreteCQLLoss(network, error=self.config.error, **self.penalty_options(), **options)
 
 
 class _Continuous(CQL, SoftActorCritic):
+    config: CQLConfig
+
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> CQLLoss:
         if self.actions.counts:
             obstacle = "mixes them, or has too many combinations of choices"

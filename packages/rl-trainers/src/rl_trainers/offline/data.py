@@ -20,7 +20,16 @@ from ..errors import RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import Path, category_counts, leaves
 
-_KEPT = ("observation", "action", "action_mask", "is_init", "index", "mask", "discount", "return_to_go")
+_KEPT: tuple[str, ...] = (
+    "observation",
+    "action",
+    "action_mask",
+    "is_init",
+    "index",
+    "mask",
+    "discount",
+    "return_to_go",
+)
 _KEPT += ("episode_step",)
 _KEPT_NEXT = ("observation", "action_mask", "reward", "terminated", "truncated", "done")
 
@@ -75,7 +84,7 @@ class _Fit:
         self._clips: list[tuple[Path, Tensor, Tensor]] = []
         self.frame_stack: FrameStack | None = None
         example, state = dataset.sample(1)[0], agent.task.specs.state
-        self._keys = [*_KEPT, *(("next", key) for key in _KEPT_NEXT)]
+        self._keys: list[Any] = [*_KEPT, *(("next", key) for key in _KEPT_NEXT)]
         for key in ("reward", "terminated"):
             self._require(example, ("next", key))
         for path, leaf in leaves(agent.task.action_spec, "action"):

@@ -54,7 +54,7 @@ class DTConfig(BCConfig):
 
 
 class DecisionTransformer(BC):
-    Config = DTConfig
+    Config: ClassVar[Any] = DTConfig
     config: DTConfig
     trunk: Any
     explores: ClassVar[bool] = False

@@ -36,7 +36,7 @@ class GAILConfig(DataSettings, PPOConfig):
 class GAIL(PPO):
     """The env's own rewards are only reported."""
 
-    Config = GAILConfig
+    Config: ClassVar[Any] = GAILConfig
     config: GAILConfig
 
     def __init__(self, config: GAILConfig) -> None:

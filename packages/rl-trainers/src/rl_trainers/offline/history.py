@@ -32,7 +32,7 @@ def _with_earnings(make: Callable[[], Env]) -> Env:
 
 
 class History(nn.Module):
-    """Reads the last `context` steps. A token holds a step's return-to-go, time, observation and previous action.
+    """Reads the last `context` steps. A token is a step's return-to-go, time, observation and last action.
 
     Acting keeps those steps in `memory` and reads them anew, so it sees exactly what training does.
     """
@@ -69,7 +69,7 @@ class History(nn.Module):
         return torch.cat((present, read), -1)
 
     def act(self, state: TensorDict) -> Tensor:
-        """A row of the memory is the step's number from 1 (or 0 if unused), the present, and last the action."""
+        """A row of the memory is the step's number from 1 (0 if unused), the present, and the action."""
         if SPENT not in state:
             raise RunError("A decision transformer needs an env with transforms=[TargetReturn(0)].")
         wanted = self.wanted + self.optimism * self.wanted.abs() if self.training else self.wanted

@@ -20,7 +20,7 @@ from .noisy import Noisy
 
 _ENVS, _CHUNK = 16, 32
 _SHOWN = ("observation", "action_mask")
-_RECORDED = [*_SHOWN, "action", "log_prob", *(("next", key) for key in _SHOWN)]
+_RECORDED: Any = [*_SHOWN, "action", "log_prob", *(("next", key) for key in _SHOWN)]
 _RECORDED += [("next", key) for key in ("reward", "terminated", "truncated", "done")]
 
 
@@ -71,11 +71,13 @@ def record(
 def _one_each(env: Env, policy: Noisy) -> Iterator[TensorDict]:
     """One episode of each env. Taking the first to end would favour short ones."""
     env.reset()
-    limit, chunks = policy.config.eval_max_steps, []
+    limit = policy.config.eval_max_steps
+    chunks: list[Any] = []
     running = torch.ones(env.num_envs, dtype=torch.bool)
     while running.any() and len(chunks) * _CHUNK < limit:
         chunks.append(env.rollout(_CHUNK, policy).select(*_RECORDED, strict=False).cpu())
         running &= ~chunks[-1].get(("next", "done")).any(1)
+    row: Any
     for row in torch.cat(chunks, 1).unbind(0):
         ends = row.get(("next", "done")).nonzero()
         yield row[: min(int(ends[0]) + 1, limit) if len(ends) else limit]

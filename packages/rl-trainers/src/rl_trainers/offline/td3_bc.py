@@ -22,7 +22,7 @@ class TD3BCConfig(OfflineSettings, TD3Config):
 
 
 class TD3BC(Offline, TD3):
-    Config = TD3BCConfig
+    Config: ClassVar[Any] = TD3BCConfig
     config: TD3BCConfig
 
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> TD3BCLoss:
