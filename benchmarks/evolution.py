@@ -1,4 +1,4 @@
-"""Evolution against random search with the same steps, from the same wide draw of PPO's settings.
+"""Evolution against random search with the same steps, from the same wide draw of settings.
 
     python benchmarks/evolution.py ours --out DIR
     OTHER_PYTHON benchmarks/evolution.py agilerl --out DIR    # with AgileRL installed, after `ours`
@@ -17,7 +17,6 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-TASKS = {"pendulum": "Pendulum-v1", "lander": "envpool/LunarLander-v3"}
 POPULATION, GENERATIONS, GENERATION_STEPS = 6, 8, 6144
 ENVS, ROLLOUT_STEPS, FINAL_EPISODES = 32, 32, 96
 RANGES = {
@@ -29,6 +28,26 @@ RANGES = {
     "epochs": [1, 10],
     "minibatch_size": [128, 1024],
 }
+PPO_SETTINGS = {
+    "generation_steps": GENERATION_STEPS,
+    "num_envs": ENVS,
+    "rollout_steps": ROLLOUT_STEPS,
+    "ranges": RANGES,
+}
+DQN_RANGES = {
+    "lr": [1e-5, 3e-2],
+    "gamma": [0.8, 0.999],
+    "tau": [1e-3, 0.5],
+    "n_step": [1, 10],
+    "batch_size": [16, 256],
+    "epsilon_end": [0.005, 0.5],
+}
+TASKS = {
+    "pendulum": ("ppo", "Pendulum-v1", PPO_SETTINGS),
+    "cartpole": ("dqn", "native/CartPole-v1", {"generation_steps": 1536, "ranges": DQN_RANGES}),
+    "lander": ("ppo", "envpool/LunarLander-v3", PPO_SETTINGS),
+}
+METHODS = ["evolution", "random search"]
 AGILERL_NAMES = {
     "entropy_coef": "ent_coef",
     "clip": "clip_coef",
@@ -41,19 +60,17 @@ def ours(method, task, seed, out):
     from rl_trainers import Trainer
     from rl_trainers.evolution import Population
 
+    algorithm, env, settings = TASKS[task]
+    own = {"elites": POPULATION} if method == "random search" else {"share_replay": algorithm == "dqn"}
     population = Population.create(
-        "ppo",
-        env=TASKS[task],
+        algorithm,
+        env=env,
         out=out / f"{task}-{method}-{seed}",
         seed=seed,
         population=POPULATION,
-        steps=GENERATIONS * GENERATION_STEPS,
-        generation_steps=GENERATION_STEPS,
-        num_envs=ENVS,
-        rollout_steps=ROLLOUT_STEPS,
-        ranges=RANGES,
+        steps=GENERATIONS * settings["generation_steps"],
         start="drawn",
-        **({"elites": POPULATION} if method == "random search" else {}),
+        **settings | own,
     )
     yield
     population.run(quiet=True)
@@ -76,7 +93,7 @@ def agilerl(method, task, seed, out):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     np.random.seed(seed)
-    env = make_vect_envs(TASKS[task], num_envs=ENVS, should_async_vector=False)
+    env = make_vect_envs(TASKS[task][1], num_envs=ENVS, should_async_vector=False)
     env.reset(seed=seed)
     # Its usual factors, 0.8 and 1.2, would throw a discount from one end of its range to the other.
     gentle = {"shrink_factor": 0.98, "grow_factor": 1.02}
@@ -103,7 +120,7 @@ def agilerl(method, task, seed, out):
     yield
     members, _ = train_on_policy(
         env,
-        TASKS[task],
+        TASKS[task][1],
         "PPO",
         members,
         max_steps=GENERATIONS * GENERATION_STEPS,
@@ -136,7 +153,7 @@ def measure(run, method, task, seed, out):
 def table(out):
     groups = defaultdict(list)
     for row in map(json.loads, (out / "results.jsonl").read_text().splitlines()):
-        groups[TASKS[row["task"]], row["method"]].append(row)
+        groups[" on ".join(TASKS[row["task"]][:2]), row["method"]].append(row)
     print("| Task | Method | Return by seed | Mean | Steps | CPU s | Wall s |\n" + "| --- " * 7 + "|")
     for (task, method), rows in sorted(groups.items()):
         returns = ", ".join(f"{row['return']:,.0f}" for row in sorted(rows, key=lambda row: row["seed"]))
@@ -149,12 +166,13 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["ours", "agilerl", "table"])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     if options.what == "ours":
         for task, seed in itertools.product(options.tasks, options.seeds):
-            for method in ("evolution", "random search"):
+            for method in options.methods:
                 measure(ours, method, task, seed, options.out)
     elif options.what == "agilerl":
         for seed in options.seeds:

@@ -109,6 +109,7 @@ def test_an_elite_is_exactly_an_ordinary_run(tmp_path):
     assert_close(weights(population.best), alone.algorithm.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.heavy
 def test_selection_climbs_to_a_learning_rate_that_the_first_members_lack(tmp_path):
     settings = {"env_options": {"action": "continuous"}, "num_envs": 32, "rollout_steps": 1, "lr": 1e-4}
     settings |= {
@@ -199,6 +200,7 @@ def test_the_options_of_an_own_network_evolve(tmp_path):
     assert best.algorithm.trunk.out_features == best.config.encoder_options["width"] > 20
 
 
+@pytest.mark.heavy
 def test_a_language_model_mutates_scalars_only(tmp_path):
     from colour_task import ColourTask
 
@@ -220,7 +222,10 @@ def test_a_language_model_mutates_scalars_only(tmp_path):
     "settings",
     [
         {"n_step": 3, "prioritized": True, "mutations": {"hyperparameters": 1}},
-        rich(observation="pixels") | MEMORY | {"memory": "gru"} | only("memory_size"),
+        pytest.param(
+            rich(observation="pixels") | MEMORY | {"memory": "gru"} | only("memory_size"),
+            marks=pytest.mark.heavy,
+        ),
     ],
 )
 def test_a_shared_buffer_holds_every_step_of_every_member_once(tmp_path, settings):
@@ -237,7 +242,7 @@ def test_a_shared_buffer_holds_every_step_of_every_member_once(tmp_path, setting
             assert torch.equal(episode["observation"][1:], episode["next", "observation"][:-1])
 
 
-@pytest.mark.parametrize("stop_at", [1, 4])
+@pytest.mark.parametrize("stop_at", [pytest.param(1, marks=pytest.mark.heavy), 4])
 def test_a_stopped_population_goes_on_to_the_same_result(tmp_path, monkeypatch, stop_at):
     whole = create("dqn", tmp_path / "whole", share_replay=True).run(quiet=True)
     calls, evaluate = iter(range(100)), Trainer.evaluate

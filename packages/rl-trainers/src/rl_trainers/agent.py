@@ -16,7 +16,7 @@ from rl_objectives.nn import GRU, LSTM, MLP, Transformer
 
 from . import learners
 from .algorithm import Algorithm, Metrics
-from .config import Config, Count, Fraction, NonNegative, Positive, Size, Width
+from .config import Config, Count, Fraction, NonNegative, Positive, Ranges, Size, Width
 from .curiosity import Curiosity
 from .errors import RunError
 from .networks.encoder import ENCODERS, Encoder
@@ -42,8 +42,8 @@ def _encoder_name(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(Config):
-    tunable: ClassVar = {"activation": get_args(Activation)}
-    resizable: ClassVar = {
+    tunable: ClassVar[Ranges] = {"activation": get_args(Activation)}
+    resizable: ClassVar[Ranges] = {
         "hidden": (16, 512),
         "hidden.depth": (1, 4),
         "channels": (8, 256),

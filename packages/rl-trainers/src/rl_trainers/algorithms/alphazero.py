@@ -17,7 +17,7 @@ from rl_objectives.nn import init_orthogonal
 
 from ..agent import Agent, AgentConfig
 from ..algorithm import Metrics, Source
-from ..config import Count, Fraction, NonNegative, Positive, Real, Size, Width
+from ..config import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
 from ..errors import RunError
 from ..networks.actions import Actions
 from ..networks.heads import Actor
@@ -33,7 +33,7 @@ EVALUATION_ENVS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class AlphaZeroConfig(ReplayConfig):
-    tunable: ClassVar = {"value_lambda": (0.0, 1.0), "noise": (0.05, 0.5), "temperature": (0.3, 2.0)}
+    tunable: ClassVar[Ranges] = {"value_lambda": (0.0, 1.0), "noise": (0.05, 0.5), "temperature": (0.3, 2.0)}
 
     num_envs: Size = 128
     rollout_steps: Size = 16

@@ -8,14 +8,14 @@ from torch import nn
 from rl_collectors import EpsilonGreedy, GaussianNoise, OrnsteinUhlenbeck
 from rl_objectives.losses import DDPGLoss
 
-from ..config import Fraction, NonNegative, Positive, Width
+from ..config import Fraction, NonNegative, Positive, Ranges, Width
 from ..networks.policy import Policy
 from .actor_critic import ActorCritic, ActorCriticConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(ActorCriticConfig):
-    tunable: ClassVar = {"noise_scale": (0.02, 0.5)}
+    tunable: ClassVar[Ranges] = {"noise_scale": (0.02, 0.5)}
 
     lr: Positive = 1e-3
     critics: Width = 1

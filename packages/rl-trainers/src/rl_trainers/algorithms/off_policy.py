@@ -18,7 +18,7 @@ from rl_objectives.nn import Target
 
 from ..agent import Agent, AgentConfig
 from ..algorithm import Metrics, Source
-from ..config import Count, Fraction, NonNegative, Positive, Size, Width
+from ..config import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
 from ..goals import Goals
 from ..networks.actions import Actions
 from ..sources.replay import Replay
@@ -38,7 +38,7 @@ KEYS = Keys(
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig(AgentConfig):
-    tunable: ClassVar = {"batch_size": (32, 512)}
+    tunable: ClassVar[Ranges] = {"batch_size": (32, 512)}
 
     hidden: tuple[Width, ...] = (256, 256)
     buffer_size: Count = 1_000_000
@@ -60,7 +60,7 @@ class ReplayConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(ReplayConfig):
-    tunable: ClassVar = {"gamma": (0.9, 0.999), "tau": (0.002, 0.1)}
+    tunable: ClassVar[Ranges] = {"gamma": (0.9, 0.999), "tau": (0.002, 0.1)}
 
     tau: Fraction = 0.005
     """How far a target network moves towards its online network; 1 copies it."""

@@ -14,7 +14,7 @@ from rl_objectives.nn import RunningMoments, init_orthogonal
 
 from ..agent import Activation, Agent, AgentConfig
 from ..algorithm import Metrics, Source
-from ..config import Fraction, NonNegative, Positive, Real, Size
+from ..config import Fraction, NonNegative, Positive, Ranges, Real, Size
 from ..networks.actions import Actions
 from ..networks.heads import Actor
 from ..networks.policy import Policy
@@ -33,7 +33,11 @@ KEYS = Keys(
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig(AgentConfig):
-    tunable: ClassVar = {"gamma": (0.9, 0.999), "gae_lambda": (0.7, 0.99), "entropy_coef": (1e-5, 0.05)}
+    tunable: ClassVar[Ranges] = {
+        "gamma": (0.9, 0.999),
+        "gae_lambda": (0.7, 0.99),
+        "entropy_coef": (1e-5, 0.05),
+    }
 
     refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ["prioritized", "n_step", "hindsight", "buffer_size"], "keeps no replay buffer. Try dqn or sac"

@@ -11,7 +11,7 @@ from torch import nn
 from rl_objectives.losses import PPOLoss
 
 from ..algorithm import Metrics
-from ..config import Positive, Size
+from ..config import Positive, Ranges, Size
 from .on_policy import OnPolicy, OnPolicyConfig
 
 _LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value_target", "mask")
@@ -19,7 +19,7 @@ _LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(OnPolicyConfig):
-    tunable: ClassVar = {"clip": (0.05, 0.4), "epochs": (2, 12), "minibatch_size": (64, 1024)}
+    tunable: ClassVar[Ranges] = {"clip": (0.05, 0.4), "epochs": (2, 12), "minibatch_size": (64, 1024)}
 
     rollout_steps: Size = 128
     lr: Positive = 5e-4

@@ -13,7 +13,7 @@ from rl_objectives.losses import LossOutput
 from rl_objectives.nn import NoisyLinear, QHead, resample_noise
 
 from ..algorithm import Metrics
-from ..config import Count, Fraction, Positive, Size, Width
+from ..config import Count, Fraction, Positive, Ranges, Size, Width
 from ..networks.actions import JointActions
 from ..networks.heads import Greedy
 from ..networks.policy import Policy
@@ -22,7 +22,7 @@ from .off_policy import KEYS, OffPolicy, OffPolicyConfig
 
 @dataclass(frozen=True, kw_only=True)
 class QLearningConfig(OffPolicyConfig):
-    tunable: ClassVar = {"n_step": (1, 5), "epsilon_end": (0.005, 0.2)}
+    tunable: ClassVar[Ranges] = {"n_step": (1, 5), "epsilon_end": (0.005, 0.2)}
 
     num_envs: Size = 4
     hidden: tuple[Width, ...] = (128, 128)

@@ -7,13 +7,13 @@ from torch import nn
 
 from rl_objectives.losses import ReinforceLoss
 
-from ..config import Fraction, Positive, Size
+from ..config import Fraction, Positive, Ranges, Size
 from .on_policy import OnPolicy, OnPolicyConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReinforceConfig(OnPolicyConfig):
-    tunable: ClassVar = {"gae_lambda": None}
+    tunable: ClassVar[Ranges] = {"gae_lambda": None}
 
     rollout_steps: Size = 64
     """Learning waits for finished episodes of this many steps for each env."""

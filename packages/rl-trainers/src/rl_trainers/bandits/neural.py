@@ -15,7 +15,7 @@ from rl_objectives.nn import MLP
 from ..agent import Agent
 from ..algorithm import Metrics, Source
 from ..algorithms.off_policy import ReplayConfig
-from ..config import Count, Fraction, NonNegative, Positive, Size, Width
+from ..config import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
 from ..errors import RunError
 from ..networks.actions import JointActions
 from ..networks.policy import Policy
@@ -29,7 +29,7 @@ _TABLE = "native/Bandit"
 
 @dataclass(frozen=True, kw_only=True)
 class BanditConfig(ReplayConfig):
-    tunable: ClassVar = {"lr": (1e-4, 3e-2), "exploration": (0.02, 2.0)}
+    tunable: ClassVar[Ranges] = {"lr": (1e-4, 3e-2), "exploration": (0.02, 2.0)}
 
     env: str = _TABLE
     dataset: Annotated[str | None, Absolute] = None

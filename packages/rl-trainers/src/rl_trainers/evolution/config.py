@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import field
-from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -66,7 +65,6 @@ class EvolutionConfig(Config):
             object.__setattr__(self, "generation_steps", -(-self.steps // GENERATIONS))
 
 
-@cache
 def with_evolution(config_type: type[Config]) -> type[EvolutionConfig]:
     """The config that has an algorithm's settings and those of a population."""
 

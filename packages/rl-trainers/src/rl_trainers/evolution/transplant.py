@@ -135,9 +135,11 @@ def _clear_new_inputs(module: nn.Module, name: str, weight: Tensor, units: Units
 
 
 def _copy(source: Tensor, target: Tensor, units: Units) -> None:
-    old, new = (
-        (torch.meshgrid(*side, indexing="ij") for side in zip(*units, strict=True)) if units else ((), ())
-    )
+    if not units:
+        target.copy_(source)
+        return
+    old = torch.meshgrid([before for before, _ in units], indexing="ij")
+    new = torch.meshgrid([after for _, after in units], indexing="ij")
     target[new] = source.to(target)[old]
 
 
@@ -169,7 +171,9 @@ def _last_layer(block: nn.Module) -> nn.Module:
 
 def _move_moments(old: Optimizer, new: Optimizer, origins: dict[Tensor, tuple[Tensor, Units]]) -> None:
     saved = old.state_dict()["moments"]
-    states = {weight: saved[str(index)] for index, weight in enumerate(old.parameters) if str(index) in saved}
+    states: dict[Tensor, Any] = {
+        weight: saved[str(index)] for index, weight in enumerate(old.parameters) if str(index) in saved
+    }
     moments = {}
     for index, weight in enumerate(new.parameters if states else ()):
         source, units = origins.get(weight, (weight, None))

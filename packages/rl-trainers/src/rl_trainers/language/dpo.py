@@ -12,13 +12,13 @@ from rl_llm import dpo_loss
 from rl_objectives.losses import LossOutput
 
 from ..algorithm import Metrics
-from ..config import NonNegative, Positive
+from ..config import NonNegative, Positive, Ranges
 from .offline import Offline, OfflineConfig, agreement
 
 
 @dataclass(frozen=True, kw_only=True)
 class DPOConfig(OfflineConfig):
-    tunable: ClassVar = {"beta": (0.02, 0.5)}
+    tunable: ClassVar[Ranges] = {"beta": (0.02, 0.5)}
 
     beta: Positive = 0.1
     """How strongly the policy is tied to the model as it was loaded."""

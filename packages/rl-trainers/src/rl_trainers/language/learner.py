@@ -21,7 +21,7 @@ from rl_objectives.losses import LossOutput
 
 from .. import learners
 from ..algorithm import Algorithm, Metrics
-from ..config import Config, Count, Fraction, Positive, Size
+from ..config import Config, Count, Fraction, Positive, Ranges, Size
 from ..errors import RunError
 from .batches import totals
 
@@ -30,7 +30,7 @@ LORA_LR, FULL_LR = 2e-4, 1e-5
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageConfig(Config):
-    tunable: ClassVar = {"lr": (1e-6, 1e-3)}
+    tunable: ClassVar[Ranges] = {"lr": (1e-6, 1e-3)}
     scalars_only: ClassVar[bool] = True
 
     refused: ClassVar[Mapping[str, str]] = {

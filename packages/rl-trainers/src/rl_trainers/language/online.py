@@ -14,7 +14,7 @@ from torch import Tensor
 from rl_llm.tasks import KLController, TaskConfig
 
 from ..algorithm import Metrics
-from ..config import Count, NonNegative, Positive, Size
+from ..config import Count, NonNegative, Positive, Ranges, Size
 from .batches import totals
 from .generation import Generation
 from .learner import LanguageAlgorithm, LanguageConfig
@@ -23,7 +23,7 @@ from .playing import Player
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineConfig(TaskConfig, LanguageConfig):
-    tunable: ClassVar = {"temperature": (0.6, 1.3)}
+    tunable: ClassVar[Ranges] = {"temperature": (0.6, 1.3)}
 
     task: str = field()
     batch_size: Size = 8

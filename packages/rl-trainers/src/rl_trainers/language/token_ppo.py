@@ -14,14 +14,14 @@ from rl_llm.models import output_head
 from rl_objectives.losses import LossOutput
 
 from ..algorithm import Metrics
-from ..config import Fraction, NonNegative, Positive, Size
+from ..config import Fraction, NonNegative, Positive, Ranges, Size
 from .batches import total, totals
 from .online import PolicyGradient, PolicyGradientConfig, engine_gap
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenPPOConfig(PolicyGradientConfig):
-    tunable: ClassVar = {"kl_coef": (1e-3, 0.2), "clip": (0.1, 0.3), "head_lr": (1e-4, 1e-2)}
+    tunable: ClassVar[Ranges] = {"kl_coef": (1e-3, 0.2), "clip": (0.1, 0.3), "head_lr": (1e-4, 1e-2)}
 
     batch_size: Size = 16
     samples: Size = 4

@@ -13,7 +13,7 @@ from rl_objectives.losses import BCLoss, Keys
 
 from ..agent import Agent, AgentConfig
 from ..algorithm import Metrics, Source
-from ..config import Positive, Size, Width
+from ..config import Positive, Ranges, Size, Width
 from ..networks.actions import Actions
 from ..networks.heads import Actor
 from ..networks.policy import Policy
@@ -25,7 +25,7 @@ KEYS = Keys(observation="features", action_mask="legal")
 
 @dataclass(frozen=True, kw_only=True)
 class BCConfig(DataSettings, AgentConfig):
-    tunable: ClassVar = {"batch_size": (32, 2048)}
+    tunable: ClassVar[Ranges] = {"batch_size": (32, 2048)}
 
     hidden: tuple[Width, ...] = (256, 256)
     lr: Positive = 1e-3

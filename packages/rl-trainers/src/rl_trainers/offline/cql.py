@@ -9,7 +9,7 @@ from rl_objectives.losses import CQLLoss, DiscreteCQLLoss
 
 from ..algorithms.dqn import DQN, DQNConfig
 from ..algorithms.soft import SoftActorCritic, SoftConfig
-from ..config import Fraction, NonNegative, Real, Size
+from ..config import Fraction, NonNegative, Ranges, Real, Size
 from ..networks.actions import JointActions
 from ..task import Task
 from .family import Offline, OfflineSettings
@@ -17,7 +17,7 @@ from .family import Offline, OfflineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class CQLConfig(OfflineSettings, SoftConfig, DQNConfig):
-    tunable: ClassVar = {"penalty_weight": (0.1, 10.0), "n_step": None, "epsilon_end": None}
+    tunable: ClassVar[Ranges] = {"penalty_weight": (0.1, 10.0), "n_step": None, "epsilon_end": None}
 
     epsilon_start: Fraction = 0.05
     penalty_weight: NonNegative = 1.0

@@ -16,7 +16,7 @@ from rl_objectives.losses import OnlineDTLoss
 
 from ..algorithm import Source
 from ..algorithms.off_policy import ReplayConfig
-from ..config import Count, Fraction, NonNegative, Positive, Real, Size, Width
+from ..config import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
 from ..networks.actions import RelaxedActions
 from ..networks.encoder import Encoder
 from ..networks.heads import Actor
@@ -29,7 +29,7 @@ from .sources import FineTuning, FineTuningSettings, Recorded
 
 @dataclass(frozen=True, kw_only=True)
 class DTConfig(BCConfig):
-    resizable: ClassVar = {"layers": (1, 6)}
+    resizable: ClassVar[Ranges] = {"layers": (1, 6)}
 
     memory: Literal["transformer"] = "transformer"
     memory_size: Width = 128

@@ -13,7 +13,7 @@ from rl_objectives.losses import GAILLoss
 from .. import learners
 from ..algorithm import Metrics, Source
 from ..algorithms.ppo import PPO, PPOConfig
-from ..config import NonNegative, Positive, Size
+from ..config import NonNegative, Positive, Ranges, Size
 from ..networks.actions import RelaxedActions, side_by_side
 from ..networks.encoder import Encoder
 from .data import DataSettings, open_dataset, reseed
@@ -21,7 +21,7 @@ from .data import DataSettings, open_dataset, reseed
 
 @dataclass(frozen=True, kw_only=True)
 class GAILConfig(DataSettings, PPOConfig):
-    tunable: ClassVar = {"discriminator_lr": (1e-4, 1e-2)}
+    tunable: ClassVar[Ranges] = {"discriminator_lr": (1e-4, 1e-2)}
 
     discriminator_lr: Positive = 1e-3
     """The discriminator's learning rate."""

@@ -9,14 +9,14 @@ from torch import nn
 from rl_objectives.losses import DiscreteIQLLoss, IQLLoss
 
 from ..algorithms.actor_critic import ActorCritic, ActorCriticConfig
-from ..config import NonNegative, Real
+from ..config import NonNegative, Ranges, Real
 from ..networks.actions import JointActions
 from .family import Offline, OfflineSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class IQLConfig(OfflineSettings, ActorCriticConfig):
-    tunable: ClassVar = {"expectile": (0.5, 0.95), "beta": (0.5, 10.0)}
+    tunable: ClassVar[Ranges] = {"expectile": (0.5, 0.95), "beta": (0.5, 10.0)}
 
     expectile: Annotated[Real, Field(gt=0, lt=1)] = 0.7
     """From the value of the data's own policy (0.5) towards that of its best actions (1)."""

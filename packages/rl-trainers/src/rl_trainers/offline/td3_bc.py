@@ -8,13 +8,13 @@ from torch import nn
 from rl_objectives.losses import TD3BCLoss
 
 from ..algorithms.td3 import TD3, TD3Config
-from ..config import NonNegative, Positive
+from ..config import NonNegative, Positive, Ranges
 from .family import Offline, OfflineSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class TD3BCConfig(OfflineSettings, TD3Config):
-    tunable: ClassVar = {"value_weight": (0.5, 100.0), "noise_scale": None}
+    tunable: ClassVar[Ranges] = {"value_weight": (0.5, 100.0), "noise_scale": None}
 
     lr: Positive = 3e-4
     value_weight: NonNegative = 2.5

@@ -17,7 +17,7 @@ from rl_objectives.nn import MLP, RSSM, TwoHotHead, WorldModel
 from ..agent import Activation, Agent
 from ..algorithm import Metrics, Source
 from ..algorithms.off_policy import ReplayConfig
-from ..config import Count, Fraction, NonNegative, Positive, Size, Width
+from ..config import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
 from ..networks.encoder import Encoder
 from ..sources.replay import Buffered
 from .acting import ActorChoice, Belief, BoundedActor, MixedActions
@@ -26,13 +26,13 @@ from .senses import Embedding, Reconstruction, seen_in
 
 @dataclass(frozen=True, kw_only=True)
 class DreamerConfig(ReplayConfig):
-    tunable: ClassVar = {
+    tunable: ClassVar[Ranges] = {
         "actor_lr": (1e-5, 3e-3),
         "batch_size": (128, 1024),
         "entropy_coef": (1e-5, 1e-2),
         "gamma": (0.9, 0.999),
     }
-    resizable: ClassVar = {"groups": (4, 32)}
+    resizable: ClassVar[Ranges] = {"groups": (4, 32)}
 
     refused: ClassVar = {
         "n_step": "learns from lambda-returns over --horizon imagined steps",
