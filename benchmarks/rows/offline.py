@@ -138,8 +138,7 @@ ROWS = [
         "mixed",
         280,
         ("bc", 2000, True, {}),
-        ("cql", 5000, False, {}),
-        *((name, 3000, False, {}) for name in ("iql", _DT)),
+        *((name, 3000, False, {}) for name in ("cql", "iql", _DT)),
     ),
     *rows(
         CARTPOLE,

@@ -86,15 +86,15 @@
 
 - algorithms: [cql]
   envs: [CartPole-v1, native/CartPole-v1]
-  settings: {n_step: 3, gamma: 0.99, tau: 0.1, penalty_weight: 0.1, lr_decay_steps: 5000}
+  settings: {steps: 3000, gamma: 0.99, tau: 0.2, penalty_weight: 0.1, lr_decay_steps: 3000}
 
 - algorithms: [iql]
-  envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
+  envs: [Pendulum-v1, native/Pendulum-v1]
   settings: {steps: 4000, lr_decay_steps: 4000, lr_floor: 0.2}
 
 - algorithms: [iql]
   envs: [CartPole-v1, native/CartPole-v1]
-  settings: {expectile: 0.9}
+  settings: {steps: 3000, expectile: 0.9, lr_decay_steps: 3000, lr_floor: 0.05}
 
 - algorithms: [td3-bc]
   envs: [Pendulum-v1, native/Pendulum-v1]
