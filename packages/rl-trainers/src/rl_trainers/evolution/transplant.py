@@ -155,7 +155,7 @@ def _start_as_identity(module: nn.Module) -> None:
         layer.bias.zero_()
     if not isinstance(module, _LAYERS):
         return
-    matrix: Tensor = module.weight
+    matrix: Any = module.weight
     if isinstance(module, _CONVOLUTIONS) and not isinstance(module.padding, str):
         matrix = matrix[(..., *map(min, module.padding, [size - 1 for size in module.kernel_size]))]
     if matrix.ndim == 2 + isinstance(module, EnsembleLinear) and matrix.shape[-1] == matrix.shape[-2]:
