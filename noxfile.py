@@ -114,11 +114,14 @@ def loggers(session: nox.Session) -> None:
 
 @nox.session
 def tools(session: nox.Session) -> None:
-    """The slow tests of export, `rl doctor` and videos."""
+    """The slow tests of export, `rl doctor`, videos and evolution."""
     install(session, f"{TESTED},onnx", "test", "fixtures")
     heavy(
         session,
-        *(f"{TRAINERS}/test_{name}.py" for name in ("export_command", "doctor_command", "run_videos")),
+        *(
+            f"{TRAINERS}/test_{name}.py"
+            for name in ("export_command", "doctor_command", "run_videos", "evolution")
+        ),
     )
 
 
@@ -154,7 +157,7 @@ def learn(session: nox.Session) -> None:
 def bench(session: nox.Session, name: str) -> None:
     """One of benchmarks/, against the peers. Run nothing else meanwhile."""
     install(session, "mujoco,envpool,llm,plot", "peers", "trainers")
-    peer = ["--agilerl", agilerl(session)] if name in ("training", "evolution") else []
+    peer = ["--agilerl", agilerl(session)] if name == "training" else []
     session.run("python", f"benchmarks/{name}.py", *peer, *session.posargs)
 
 

@@ -17,7 +17,6 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-POPULATION, GENERATIONS, GENERATION_STEPS = 6, 8, 6144
 ENVS, ROLLOUT_STEPS, FINAL_EPISODES = 32, 32, 96
 RANGES = {
     "lr": [1e-5, 3e-2],
@@ -28,12 +27,10 @@ RANGES = {
     "epochs": [1, 10],
     "minibatch_size": [128, 1024],
 }
-PPO_SETTINGS = {
-    "generation_steps": GENERATION_STEPS,
-    "num_envs": ENVS,
-    "rollout_steps": ROLLOUT_STEPS,
-    "ranges": RANGES,
-}
+WIDE = RANGES | {"lr": [1e-6, 0.1], "gamma": [0.5, 0.999], "entropy_coef": [1e-5, 1.0], "clip": [0.005, 0.9]}
+PPO_SETTINGS = {"num_envs": ENVS, "rollout_steps": ROLLOUT_STEPS}
+SHORT = {"population": 6, "steps": 8 * 6144, "generation_steps": 6144, "ranges": RANGES}
+LONG = {"population": 8, "steps": 14 * 4096, "generation_steps": 4096, "ranges": WIDE}
 DQN_RANGES = {
     "lr": [1e-5, 3e-2],
     "gamma": [0.8, 0.999],
@@ -43,9 +40,20 @@ DQN_RANGES = {
     "epsilon_end": [0.005, 0.5],
 }
 TASKS = {
-    "pendulum": ("ppo", "Pendulum-v1", PPO_SETTINGS),
-    "cartpole": ("dqn", "native/CartPole-v1", {"generation_steps": 1536, "ranges": DQN_RANGES}),
-    "lander": ("ppo", "envpool/LunarLander-v3", PPO_SETTINGS),
+    "pendulum-wide": ("ppo", "native/Pendulum-v1", PPO_SETTINGS | LONG),
+    "double-pendulum-wide": (
+        "ppo",
+        "InvertedDoublePendulum-v5",
+        PPO_SETTINGS
+        | LONG
+        | {"steps": 14 * 2048, "generation_steps": 2048, "num_envs": 16, "eval_episodes": 4},
+    ),
+    "pendulum": ("ppo", "Pendulum-v1", PPO_SETTINGS | SHORT),
+    "cartpole": (
+        "dqn",
+        "native/CartPole-v1",
+        SHORT | {"steps": 8 * 1536, "generation_steps": 1536, "ranges": DQN_RANGES},
+    ),
 }
 METHODS = ["evolution", "random search"]
 AGILERL_NAMES = {
@@ -61,14 +69,16 @@ def ours(method, task, seed, out):
     from rl_trainers.evolution import Population
 
     algorithm, env, settings = TASKS[task]
-    own = {"elites": POPULATION} if method == "random search" else {"share_replay": algorithm == "dqn"}
+    own = (
+        {"elites": settings["population"]}
+        if method == "random search"
+        else {"share_replay": algorithm == "dqn"}
+    )
     population = Population.create(
         algorithm,
         env=env,
         out=out / f"{task}-{method}-{seed}",
         seed=seed,
-        population=POPULATION,
-        steps=GENERATIONS * settings["generation_steps"],
         start="drawn",
         **settings | own,
     )
@@ -123,9 +133,9 @@ def agilerl(method, task, seed, out):
         TASKS[task][1],
         "PPO",
         members,
-        max_steps=GENERATIONS * GENERATION_STEPS,
-        evo_steps=GENERATION_STEPS,
-        selection_strategy=TournamentSelection(2, True, POPULATION),
+        max_steps=SHORT["steps"],
+        evo_steps=SHORT["generation_steps"],
+        selection_strategy=TournamentSelection(2, True, SHORT["population"]),
         mutation=Mutations(**chances, new_layer_prob=0.2, mutate_elite=False, rand_seed=seed),
         wb=False,
         verbose=False,
@@ -153,7 +163,7 @@ def measure(run, method, task, seed, out):
 def table(out):
     groups = defaultdict(list)
     for row in map(json.loads, (out / "results.jsonl").read_text().splitlines()):
-        groups[" on ".join(TASKS[row["task"]][:2]), row["method"]].append(row)
+        groups[row["task"], row["method"]].append(row)
     print("| Task | Method | Return by seed | Mean | Steps | CPU s | Wall s |\n" + "| --- " * 7 + "|")
     for (task, method), rows in sorted(groups.items()):
         returns = ", ".join(f"{row['return']:,.0f}" for row in sorted(rows, key=lambda row: row["seed"]))

@@ -1,7 +1,8 @@
 """Learning from recorded data, off-policy evaluation, and bandits.
 
 Each env has one teacher run (seed 0), from which all datasets are recorded. A row's seed is the learner's.
-On mixed and poor data, the target lies halfway from the mixed data's mean return to the teacher's.
+On mixed data, the target lies halfway from the data's mean return to the teacher's. On poor data, which holds
+nothing good, it is three times the data's.
 """
 
 import csv
@@ -143,7 +144,7 @@ ROWS = [
     *rows(
         CARTPOLE,
         "poor",
-        280,
+        180,
         ("iql", 14_000, False, _ONLINE | {"num_envs": 8, "updates_per_step": 0.2}),
         (_ODT, 30_000, False, _ONLINE | {"num_envs": 8, "updates_per_step": 0.06}),
     ),

@@ -43,7 +43,7 @@ def planned_return(row: Row, seed: int, folder: Path) -> float:
 
 
 ROWS = [
-    Row("dreamer", "Pendulum-v1", 17_600, -200, episodes=96),
+    Row("dreamer", "Pendulum-v1", 30_000, -200, episodes=96),
     Row("dreamer", "native/Catch", 10_000, 0.9, variant="pixels", episodes=200),
     *(
         Row(name, "native/Pendulum-v1", steps, -200, {"candidates": 64}, variant, measure=planned_return)

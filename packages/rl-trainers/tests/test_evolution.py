@@ -147,6 +147,7 @@ FAMILIES = [
     ("sac", rich(observation="pixels") | MEMORY | {"memory": "transformer"}, "memory_size"),
     ("rainbow", rich() | MEMORY | {"memory": "gru", "burn_in": 1, "atoms": 3}, "memory_layers"),
     ("dreamer", rich() | MEMORY | DREAMS, "memory_size"),
+    ("dreamer", rich(observation="pixels") | MEMORY | DREAMS, "channels"),
     ("alphazero", SEARCH, "hidden"),
     ("neural-ucb", {}, "hidden"),
     ("mappo", TEAM | rich() | MEMORY | {"memory": "gru", "epochs": 1}, "memory_size"),
@@ -154,13 +155,18 @@ FAMILIES = [
     ("idqn", {"env": "native/TicTacToe"} | MEMORY | {"memory": "gru"}, "hidden"),
     ("iql", rich() | MEMORY | {"memory": "gru", "offline_steps": 4}, "memory_size"),
     ("online-decision-transformer", rich() | MEMORY | {"offline_steps": 4, "layers": 1}, "memory_size"),
+    (
+        "online-decision-transformer",
+        rich(observation="pixels") | MEMORY | {"offline_steps": 4, "layers": 1},
+        "image_features",
+    ),
 ]
 
 
 @pytest.mark.parametrize(("algorithm", "settings", "size"), FAMILIES)
 def test_each_family_trains_on_after_its_networks_are_resized(tmp_path, algorithm, settings, size):
     if "offline_steps" in settings:
-        rollout = rl_envs.make("probe/Cue", 8, seed=0, delay=2).rollout(3)
+        rollout = rl_envs.make("probe/Cue", 8, seed=0, **settings["env_options"]).rollout(3)
         datasets.write(rollout.unbind(0), tmp_path / "cue.rlb")
         settings = settings | {"dataset": tmp_path / "cue.rlb"}
     mutating = only(size)

@@ -123,7 +123,7 @@
 
 - algorithms: [dreamer]
   envs: [Pendulum-v1, native/Pendulum-v1]
-  settings: {steps: 17600, groups: 4, bins: 49, bin_limit: 8, batch_size: 192, sequence_length: 6, horizon: 10, gamma: 0.97, actor_lr: 2.0e-3, lr_decay_steps: 22000, reconstruction_coef: 5}
+  settings: {steps: 30000, groups: 4, bins: 49, bin_limit: 8, batch_size: 192, sequence_length: 6, horizon: 10, gamma: 0.97, actor_lr: 2.0e-3, lr_decay_steps: 22000, reconstruction_coef: 5}
 
 - algorithms: [dreamer]
   envs: [native/Catch]

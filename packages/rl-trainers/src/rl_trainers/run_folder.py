@@ -55,7 +55,9 @@ class RunFolder:
     def open(cls, path: Path) -> "RunFolder":
         folder = cls(path)
         if not folder.config.is_file():
-            raise RunError(f"{path} is not a run folder: it has no config.yaml.")
+            population = f" It holds a population: try {path / 'best'}, or `rl evolve --resume`."
+            hint = population if (path / "evolution.yaml").exists() else ""
+            raise RunError(f"{path} is not a run folder: it has no config.yaml.{hint}")
         return folder
 
     @contextmanager

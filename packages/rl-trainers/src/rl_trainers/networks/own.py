@@ -37,4 +37,6 @@ class OwnNetwork(nn.Module):
 
     def forward(self, observation: Tensor | TensorDict) -> Tensor:
         batch = observation.shape[: observation.ndim - len(self._shape)]
+        if len(batch) == 1:  # Export cannot trace the reshaping of a TensorDict.
+            return self.network(observation)
         return self.network(observation.reshape(-1, *self._shape)).reshape(*batch, self.out_features)

@@ -18,9 +18,9 @@ from ..algorithm import Source
 from ..algorithms.off_policy import ReplayConfig
 from ..config import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
 from ..networks.actions import RelaxedActions
-from ..networks.encoder import Encoder
 from ..networks.heads import Actor
 from ..networks.policy import Policy
+from ..networks.trunk import memory_width
 from ..task import Task
 from .bc import BC, KEYS, BCConfig
 from .history import SPENT, ConditionedPolicy, ConditionedTask, History
@@ -66,12 +66,10 @@ class DecisionTransformer(BC):
     def make_policy(self) -> Policy:
         config, actions = self.config, RelaxedActions(self.task.action_spec)
         history: Any = History(
-            Encoder(
-                self.task.observation_spec, normalize=config.normalize_observations, images=config.images
-            ),
+            self.make_encoder(),
             actions.reals + actions.logits,
             getattr(config, "optimism", 0.0),
-            hidden=config.memory_size,
+            hidden=memory_width(config.memory_size, config.memory),
             layers=config.layers,
             context=config.sequence_length,
         )

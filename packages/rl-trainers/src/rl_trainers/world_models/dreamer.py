@@ -18,7 +18,7 @@ from ..agent import Activation, Agent
 from ..algorithm import Metrics, Source
 from ..algorithms.off_policy import ReplayConfig
 from ..config import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
-from ..networks.encoder import Encoder
+from ..networks.widths import Joined
 from ..sources.replay import Buffered
 from .acting import ActorChoice, Belief, BoundedActor, MixedActions
 from .senses import Embedding, Reconstruction, seen_in
@@ -127,9 +127,9 @@ class Dreamer(Agent):
     def _make_model(self) -> WorldModel:
         config, spec, actions = self.config, self.task.observation_spec, self.actions
         flags = actions.logits if self._masked else 0
-        encoder = Encoder(spec, normalize=config.normalize_observations, images=config.images)
+        encoder = self.make_encoder()
         embedding = Embedding(encoder, flags, self._make_network)
-        sizes = config.memory_size, config.groups, config.classes
+        sizes = Joined(config.memory_size), config.groups, config.classes
         rssm = RSSM(embedding.out_features, actions.reals + actions.logits, *sizes)
         decoder = Reconstruction(spec, encoder, flags, rssm.out_features, self._make_network)
         termination = self._make_network(rssm.out_features, 1)

@@ -63,7 +63,7 @@ class Reconstruction(nn.Module):
                 self._vectors.append((path, part, None))
         self._widths = [part.out_features for _, part, _ in self._vectors]
         self.vectors = make_mlp(latent, sum(self._widths)) if self._widths else None
-        self.images = nn.ModuleList(ConvDecoder(latent, part.network.in_shape) for _, part in self._images)
+        self.images = nn.ModuleList(ConvDecoder(latent, part.shape) for _, part in self._images)
         self.legal = make_mlp(latent, flags) if flags else None
 
     def forward(self, latent: Tensor, seen: TensorDict) -> Tensor:
