@@ -209,3 +209,10 @@ def test_a_planner_refuses_to_act_in_another_env_than_its_own():
 def test_bad_arguments_name_their_cause(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_planner_ignores_the_plan_that_one_with_another_horizon_left():
+    env = rl_envs.make("native/Pendulum-v1", num_envs=2, seed=0)
+    env.rollout(1, CEM(env, horizon=20))
+    planner = CEM(lambda x, action: (x, -(action - 1).abs()), env.action_spec, horizon=1, iterations=5)
+    assert (env.rollout(1, planner)["action"] - 1).abs().max() < 0.05

@@ -63,12 +63,20 @@ def test_sizes_move_one_entry_or_the_length():
 def test_a_tournament_favours_ranks_as_its_size_says_and_keeps_the_elite():
     windows = [[0.0, 5.0], [4.0, 2.0], [], [1.0, 1.0], [0.0, 0.0]]
     members = [Member(f"0-{slot}", None, "drawn", {}, scores=scores) for slot, scores in enumerate(windows)]
-    chosen = select(members, EvolutionConfig(population=1000, tournament=2), Random(0))
+    random = Random(0)
+    draws = [select(members, EvolutionConfig(population=5, tournament=2), random) for _ in range(250)]
+    chosen = [draws[0][0], *(each for draw in draws for each in draw[1:])]
     assert chosen[0] == (members[1], True)
     assert sum(elite for _, elite in chosen) == 1
     # Of the six pairs of the four that did not fail, the fittest is in three and the last wins none.
     shares = {name: count / 1000 for name, count in Counter(member.name for member, _ in chosen).items()}
     assert shares == pytest.approx({"0-1": 3 / 6, "0-0": 2 / 6, "0-3": 1 / 6}, abs=0.04)
+
+
+def test_a_lead_within_the_noise_replaces_nobody_and_a_clear_one_does():
+    config = EvolutionConfig(population=4, tournament=4)
+    members = [Member(f"0-{slot}", None, "drawn", {}, scores=[-slot], noise=2.5) for slot in range(4)]
+    assert [parent.name for parent, _ in select(members, config, Random(0))] == ["0-0", "0-1", "0-2", "0-0"]
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_micro_batches_leave_the_gradient_unchanged(task, tmp_path, algorithm):
 @pytest.mark.parametrize(
     ("algorithm", "changes"),
     [
-        ("grpo", {"kl_coef": 0.1, "kl_target": 0.5, "kl_horizon": 64, "minibatches": 2, "lora_rank": 0}),
+        ("grpo", {"kl_coef": 0.1, "kl_target": 50, "kl_horizon": 64, "minibatches": 2, "lora_rank": 0}),
         ("token-ppo", {"lr_warmup_steps": 3, "accumulate": 3}),
         ("ilql", {"lr_decay_steps": 3}),
     ],

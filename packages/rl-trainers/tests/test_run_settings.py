@@ -81,7 +81,9 @@ def test_every_preset_is_valid():
     for entry in settings.presets():
         for algorithm in entry["algorithms"]:
             for env in entry["envs"]:
-                config = settings.resolve(algorithm, find(algorithm).Config, None, {"env": env})
+                needs_data = "dataset" in describe(find(algorithm).Config)
+                given = {"env": env} | ({"dataset": "episodes.rlb"} if needs_data else {})
+                config = settings.resolve(algorithm, find(algorithm).Config, None, given)
                 assert config.env == env
 
 

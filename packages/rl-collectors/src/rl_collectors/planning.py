@@ -73,8 +73,10 @@ class Planner(nn.Module):
         if self._coding.spec.device != fresh.device:
             self._coding = _Coding(self._coding.spec.to(fresh.device))
         coding = self._coding
-        if "plan" not in state:
-            state.set("plan", torch.zeros(count, self.horizon, coding.width, device=fresh.device))
+        shape = count, self.horizon, coding.width
+        # The env may still carry the plan of a planner with another horizon.
+        if "plan" not in state or state.get("plan").shape != shape:
+            state.set("plan", torch.zeros(shape, device=fresh.device))
         mean = torch.where(fresh[:, None, None], 0.0, state.get("plan")).unsqueeze(1)
         sigma = torch.full_like(mean, self.sigma)
         for _ in range(self.iterations):

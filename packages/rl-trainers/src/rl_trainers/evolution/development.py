@@ -77,10 +77,12 @@ def _develop(job: Job) -> Member:
     genome.check_networks(as_built)
     member.genes = genome.values(as_built)
     try:
-        score = statistics.fmean(trainer.run(job.until, quiet=True).evaluate(seed=job.evaluation_seed))
+        returns = trainer.run(job.until, quiet=True).evaluate(seed=job.evaluation_seed)
+        score = statistics.fmean(returns)
         if not math.isfinite(score):
             raise NotFinite(f"Its mean return is {score}.")
         member.scores = [*(job.parent.scores if job.parent else []), score]
+        member.noise = statistics.pstdev(returns) / math.sqrt(len(returns))
     except NotFinite as error:
         member.error = str(error).partition(" The last good checkpoint")[0]
     member.steps = trainer.steps

@@ -28,6 +28,8 @@ class Member:
     steps: int = 0
     scores: list[float] = field(default_factory=list)
     """The window of mean evaluation returns: its latest ancestors', and last its own."""
+    noise: float = 0.0
+    """The standard error of its own score."""
     error: str | None = None
     """Why it has no scores: its training or its evaluation was not finite."""
 
@@ -46,5 +48,11 @@ def select(members: list[Member], config: EvolutionConfig, random: Random) -> li
     order = ranked(members)
     elites = order[: config.elites]
     entrants = min(config.tournament, len(order))
-    places = [min(random.sample(range(len(order)), entrants)) for _ in range(config.population - len(elites))]
-    return [(member, True) for member in elites] + [(order[place], False) for place in sorted(places)]
+    chosen = [(member, True) for member in elites]
+    failed = [member for member in members if not member.scores]
+    for holder in order[len(elites) :] + failed:
+        winner = order[min(random.sample(range(len(order)), entrants))]
+        # Before anyone has learned, slight leads go to those that change least, which would then take over.
+        is_tie = abs(winner.fitness - holder.fitness) < max(winner.noise, holder.noise)
+        chosen.append((holder if is_tie else winner, False))
+    return chosen
