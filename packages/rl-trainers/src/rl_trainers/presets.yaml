@@ -1,11 +1,11 @@
 # Tuned settings. Every entry that names the algorithm and matches the env applies, later ones winning.
 - algorithms: [ppo]
   envs: [CartPole-v1, native/CartPole-v1]
-  settings: {rollout_steps: 64, epochs: 4, lr: 1.0e-3, lr_decay_steps: 100000, gamma: 0.98, gae_lambda: 0.9}
+  settings: {rollout_steps: 64, epochs: 4, lr: 1.0e-3, lr_decay_steps: 100000, gamma: 0.98, gae_lambda: 0.9, entropy_coef: 0}
 
 - algorithms: [ppo]
   envs: [Hopper-v5, Walker2d-v5, HalfCheetah-v5]
-  settings: {steps: 1000000, num_envs: 16, rollout_steps: 128, epochs: 8, lr: 5.0e-4, lr_decay_steps: 1000000, log_std: -0.5, log_every: 10000}
+  settings: {steps: 1000000, num_envs: 16, rollout_steps: 128, epochs: 8, lr: 5.0e-4, lr_decay_steps: 1000000, log_std: -0.5, entropy_coef: 0, log_every: 10000}
 
 - algorithms: [reinforce, impala]
   envs: [CartPole-v1, native/CartPole-v1]
@@ -18,6 +18,10 @@
 - algorithms: [sac, ddpg, td3, redq, crossq, tqc]
   envs: [Pendulum-v1, native/Pendulum-v1]
   settings: {steps: 20000, num_envs: 4, rollout_steps: 4, hidden: [64, 64], batch_size: 128, lr: 3.0e-3, gamma: 0.98, tau: 0.03, updates_per_step: 0.25}
+
+- algorithms: [redq]
+  envs: [Pendulum-v1, native/Pendulum-v1]
+  settings: {steps: 8000, updates_per_step: 1, policy_delay: 2}
 
 # Atari: the papers' settings. Steps are the agent's, each of four frames.
 - algorithms: [ppo, a2c, impala, dqn, c51, qr-dqn, rainbow]
@@ -111,7 +115,7 @@
 
 - algorithms: [gail]
   envs: [Pendulum-v1, native/Pendulum-v1]
-  settings: {steps: 200000, num_envs: 32, rollout_steps: 32, epochs: 4, lr: 2.0e-3, gamma: 0.95, gae_lambda: 0.9}
+  settings: {steps: 200000, num_envs: 32, rollout_steps: 32, epochs: 4, lr: 2.0e-3, gamma: 0.95, gae_lambda: 0.9, entropy_coef: 0}
 
 - algorithms: [bc, cql, iql]
   envs: [ALE/*]

@@ -48,7 +48,7 @@ class OnPolicyConfig(AgentConfig):
     activation: Activation = "tanh"
     normalize_observations: bool = True
     normalize_rewards: bool = True
-    """Divide rewards by the running deviation of the discounted return."""
+    """Divide rewards by the running deviation of the discounted return, or by the largest if that is more."""
     gae_lambda: Fraction = 0.95
     """From one-step targets (0) to Monte Carlo returns (1)."""
     entropy_coef: NonNegative = 0.0
@@ -65,6 +65,7 @@ class OnPolicy(Agent):
     """By default one gradient step on each whole rollout."""
 
     config: OnPolicyConfig
+    largest_reward: Tensor
     whole_episodes: ClassVar[bool] = False
 
     def __init__(self, config: OnPolicyConfig) -> None:
@@ -84,6 +85,7 @@ class OnPolicy(Agent):
         self.loss = self.make_loss(actor, self.critic, keys=KEYS, **weights)
         self.behaviour = self.actor_policy = Policy(self.trunk, actor, self.actions, "scored")
         self.returns, self.return_moments = EpisodeSum(config.num_envs, config.gamma), RunningMoments()
+        self.register_buffer("largest_reward", torch.tensor(1e-8))
         self.to(config.device)
         learned = [*self.trunk.parameters(), *self.loss.parameters()]
         self.optimizer = self.make_optimizer(learned, eps=1e-5)
@@ -116,7 +118,10 @@ class OnPolicy(Agent):
             self.return_moments.update(self.returns(rollout, reward), rollout.get("mask", None))
             # Until the returns have varied, their deviation says nothing of their size.
             spread = self.return_moments.var.sqrt().maximum(self.return_moments.mean.abs() / 2).float()
-            reward = (reward / spread.clamp(min=1e-8)).clamp(-10, 10)
+            # Rare rewards give a small deviation, and would be blown up beyond what the critic can follow.
+            seen = reward if "mask" not in rollout else torch.where(rollout.get("mask"), reward, 0.0)
+            self.largest_reward.clamp_(min=seen.abs().max())
+            reward = reward / spread.maximum(self.largest_reward)
         prepared = rollout.copy().set("reward", reward)
         if "action_mask" in rollout:
             prepared.set("legal", self.actions.legal(rollout.get("action_mask")))

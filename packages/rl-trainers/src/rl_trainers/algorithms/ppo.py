@@ -11,7 +11,7 @@ from torch import nn
 from rl_objectives.losses import PPOLoss
 
 from ..algorithm import Metrics
-from ..config import Positive, Ranges, Size
+from ..config import NonNegative, Positive, Ranges, Size
 from .on_policy import OnPolicy, OnPolicyConfig
 
 _LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value_target", "mask")
@@ -23,6 +23,7 @@ class PPOConfig(OnPolicyConfig):
 
     rollout_steps: Size = 128
     lr: Positive = 5e-4
+    entropy_coef: NonNegative = 0.01
     epochs: Size = 10
     """Passes over each rollout."""
     minibatch_size: Size = 256
