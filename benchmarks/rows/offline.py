@@ -148,7 +148,7 @@ ROWS = [
         ("iql", 14_000, False, _ONLINE | {"num_envs": 8, "updates_per_step": 0.2}),
         (_ODT, 30_000, False, _ONLINE | {"num_envs": 8, "updates_per_step": 0.06}),
     ),
-    *rows(PENDULUM, "expert", -220, ("bc", 2000, False, {}), ("gail", 150_000, False, {})),
+    *rows(PENDULUM, "expert", -220, ("bc", 2000, False, {}), ("gail", 250_000, False, {})),
     *(
         Row(name, CARTPOLE, 1000, 1, _JUDGED, "ranks three policies", measure=rank_agreement)
         for name in ("fitted_q", "importance_sampling")

@@ -115,7 +115,7 @@
 
 - algorithms: [gail]
   envs: [Pendulum-v1, native/Pendulum-v1]
-  settings: {steps: 200000, num_envs: 32, rollout_steps: 32, epochs: 4, lr: 2.0e-3, gamma: 0.95, gae_lambda: 0.9, entropy_coef: 0}
+  settings: {steps: 250000, num_envs: 32, rollout_steps: 32, epochs: 4, lr: 2.0e-3, lr_decay_steps: 250000, gamma: 0.95, gae_lambda: 0.9, entropy_coef: 0}
 
 - algorithms: [bc, cql, iql]
   envs: [ALE/*]
