@@ -14,7 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 
 from contenders import WORKLOADS
 
@@ -32,12 +32,13 @@ TARGETS = {
 
 def serve(contender: str) -> None:
     """Each library has a process of its own, which is imported and warmed up once."""
+    # Answers go through stdout, and TorchRL's logger keeps the stream that it finds on import.
+    answers, sys.stdout = sys.stdout, sys.stderr
     train = importlib.import_module(f"contenders.{contender}").train
     for line in sys.stdin:
         name, seed, steps = json.loads(line)
-        with redirect_stdout(sys.stderr):
-            result = train(dataclasses.replace(WORKLOADS[name], steps=steps), seed)
-        print(json.dumps(result), flush=True)
+        result = train(dataclasses.replace(WORKLOADS[name], steps=steps), seed)
+        print(json.dumps(result), file=answers, flush=True)
 
 
 def ask(server: subprocess.Popen, name: str, seed: int, steps: int) -> dict[str, float] | None:

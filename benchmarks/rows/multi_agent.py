@@ -48,5 +48,5 @@ ROWS = [
         episodes=400,
     ),
     random_play(LISTENER, -30, {}, episodes=100),
-    Row("mappo", LISTENER, 80_000, -30, {"entropy_coef": 0.01}, seeds=1, episodes=100),
+    Row("mappo", LISTENER, 160_000, -30, seeds=1, episodes=100),
 ]
