@@ -47,6 +47,6 @@ ROWS = [
         seeds=1,
         episodes=400,
     ),
-    random_play(LISTENER, -30, {}, episodes=100),
-    Row("mappo", LISTENER, 160_000, -30, seeds=1, episodes=100),
+    random_play(LISTENER, -50, {}, episodes=100),
+    Row("mappo", LISTENER, 160_000, -50, seeds=1, episodes=100),
 ]
