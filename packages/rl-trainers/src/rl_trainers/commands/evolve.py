@@ -6,8 +6,7 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
-from ..errors import RunError
-from .arguments import count
+from .arguments import count, require_algorithm_first
 
 if TYPE_CHECKING:
     from ..evolution import Population
@@ -34,10 +33,7 @@ def _start(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         "--out", metavar="FOLDER", help="The folder to create. (default: runs/evolve-ALGORITHM-ENV-N)"
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. Flags beat it.")
-    if not arguments or arguments[0] in ("-h", "--help"):
-        parser.parse_args(arguments)
-    if arguments[0].startswith("-"):
-        raise RunError("Name the algorithm first, as in `rl evolve ppo --env CartPole-v1`.")
+    require_algorithm_first(parser, arguments)
 
     from ..evolution import Population
     from ..evolution.config import with_evolution

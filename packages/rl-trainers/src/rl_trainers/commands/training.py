@@ -5,9 +5,8 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
-from ..errors import RunError
 from ..registry import ALGORITHMS
-from .arguments import count
+from .arguments import count, require_algorithm_first
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -22,10 +21,7 @@ def train(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         "--out", metavar="RUN", help="The run folder to create. (default: runs/ALGORITHM-ENV-N)"
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. Flags beat it.")
-    if not arguments or arguments[0] in ("-h", "--help"):
-        parser.parse_args(arguments)
-    if arguments[0].startswith("-"):
-        raise RunError("Name the algorithm first, as in `rl train ppo --env CartPole-v1`.")
+    require_algorithm_first(parser, arguments)
 
     from ..flags import parse_with_settings
     from ..registry import find
