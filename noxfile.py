@@ -15,7 +15,7 @@ TESTED += ",download,open-x,parquet,plot,render,tables,video,vmas,zstd"
 BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
-BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo")
+BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth")
 
 
 def install(session: nox.Session, extras: str, *groups: str) -> None:
@@ -157,7 +157,7 @@ def learn(session: nox.Session) -> None:
 def bench(session: nox.Session, name: str) -> None:
     """One of benchmarks/, against the peers. Run nothing else meanwhile."""
     install(session, "mujoco,envpool,llm,plot", "peers", "trainers")
-    peer = ["--agilerl", agilerl(session)] if name == "training" else []
+    peer = ["--agilerl", agilerl(session)] if name in ("training", "evolution") else []
     session.run("python", f"benchmarks/{name}.py", *peer, *session.posargs)
 
 
@@ -169,3 +169,25 @@ def agilerl(session: nox.Session) -> str:
     needs = ["agilerl==2.58.*", "peft", "gymnasium[mujoco]"]
     session.run(python, "-m", "pip", "install", "-c", "constraints.txt", *needs, external=True)
     return python
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The GPU benchmarks, with whichever torch pip picks. Arguments go to benchmarks/gpu.py."""
+    needs = nox.project.dependency_groups(PROJECT, "peers", "trainers")
+    session.install("-e", ".[mujoco,llm,zstd]", *needs)
+    session.run("python", "benchmarks/gpu.py", *session.posargs)
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Installs the last commit in every documented way, and uses it. Arguments choose cases by name."""
+    session.install(*nox.project.dependency_groups(PROJECT, "build"))
+    session.run("python", "scripts/installs.py", *session.posargs)
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Checks the sibling ranges, builds into dist/, and prints the tags and the order of upload."""
+    session.install(*nox.project.dependency_groups(PROJECT, "build"), "twine")
+    session.run("python", "scripts/release.py")

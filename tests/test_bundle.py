@@ -1,55 +1,37 @@
 """The bundle asks for what its seven packages ask for, and they admit each other's versions."""
 
-import tomllib
 from collections import defaultdict
-from pathlib import Path
 
-from packaging.requirements import Requirement
+from projects import BUNDLE, ROOT, range_errors, read_projects
 
-ROOT = Path(__file__).parents[1]
-
-
-def project(folder):
-    return tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
-
-
-BUNDLE = project(ROOT)
-PACKAGES = {each["name"]: each for each in map(project, ROOT.glob("packages/rl-*"))}
+PACKAGES = read_projects(ROOT)
+WHOLE = PACKAGES.pop(BUNDLE)
 
 
 def outside(requirements):
-    """The names of what is needed from an index, following siblings and their extras."""
-    names = set()
-    for requirement in map(Requirement, requirements):
+    """What is needed from an index, with its range, following the extras of siblings."""
+    needs = set()
+    for requirement in requirements:
         if sibling := PACKAGES.get(requirement.name):
-            names |= outside(sibling["dependencies"])
-            for extra in requirement.extras:
-                names |= outside(sibling["optional-dependencies"][extra])
+            needs.update(*(outside(sibling.extras[extra]) for extra in requirement.extras))
         else:
-            names.add(requirement.name)
-    return names
+            needs.add(str(requirement))
+    return needs
 
 
 def test_the_bundle_needs_what_the_packages_need():
-    assert outside(BUNDLE["dependencies"]) == outside(PACKAGES)
+    wanted = outside(need for package in PACKAGES.values() for need in package.dependencies)
+    assert set(map(str, WHOLE.dependencies)) == wanted
 
 
 def test_the_bundle_has_every_extra():
     wanted = defaultdict(set)
     for package in PACKAGES.values():
-        for extra, requirements in package.get("optional-dependencies", {}).items():
-            wanted[extra] |= outside(requirements) - outside(PACKAGES)
-    extras = BUNDLE["optional-dependencies"]
-    assert {extra: outside(names) - outside(PACKAGES) for extra, names in extras.items()} == wanted
+        for extra, requirements in package.extras.items():
+            wanted[extra] |= outside(requirements) - outside(WHOLE.dependencies)
+    assert {extra: set(map(str, needs)) for extra, needs in WHOLE.extras.items()} == wanted
 
 
 def test_sibling_ranges_admit_the_versions_in_the_tree():
-    named = [
-        Requirement(text)
-        for package in PACKAGES.values()
-        for texts in (package["dependencies"], *package.get("optional-dependencies", {}).values())
-        for text in texts
-    ]
-    siblings = [requirement for requirement in named if requirement.name in PACKAGES]
-    assert siblings
-    assert [each for each in siblings if PACKAGES[each.name]["version"] not in each.specifier] == []
+    assert len(PACKAGES) == 7
+    assert range_errors(PACKAGES) == []
