@@ -80,7 +80,7 @@ def write_examples(row: Row, out: Path) -> dict[str, str]:
         return {}
     task, generator = make_task("arithmetic"), random.Random(0)
     files = {}
-    for setting, prompts in {"data": task.train, "held_out_file": task.held_out}.items():
+    for setting, prompts in {"dataset": task.train, "held_out_file": task.held_out}.items():
         lines = [
             json.dumps({"prompt": p.text, **each}) for p in prompts for each in row.examples(p, generator)
         ]

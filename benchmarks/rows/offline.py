@@ -20,10 +20,10 @@ _TEACHERS = {PENDULUM: ("sac", 8000), CARTPOLE: ("ppo", 60_000)}
 # What `rl record` is given for each part of a dataset. Checkpoint 0 is the untrained teacher.
 _EXPERT = {"episodes": 20}
 _POOR = {
-    PENDULUM: {"episodes": 80, "checkpoint": 0, "noise": 0.8},
+    PENDULUM: {"episodes": 80, "checkpoint": 0, "noise_scale": 0.8},
     CARTPOLE: {"episodes": 800, "checkpoint": 0, "epsilon": 0.5},
 }
-_GOOD = {PENDULUM: {"episodes": 20, "noise": 0.2}, CARTPOLE: {"episodes": 10, "epsilon": 0.1}}
+_GOOD = {PENDULUM: {"episodes": 20, "noise_scale": 0.2}, CARTPOLE: {"episodes": 10, "epsilon": 0.1}}
 
 
 def shared(folder: Path, env: str, name: str = "") -> Path:

@@ -17,9 +17,9 @@ GROUPS = {"hunter": (N, N), "prey": (1, 2)}  # agents and actions
 MODES = list(itertools.product([True, False], repeat=2))
 
 
-@pytest.mark.parametrize(("shared", "centralised"), MODES)
-def test_each_agent_gets_its_own_weights_and_inputs(shared, centralised):
-    network = AgentMLP(N, [N], N, "tanh", agents=N, shared=shared, centralised=centralised).double()
+@pytest.mark.parametrize(("shared", "centralized"), MODES)
+def test_each_agent_gets_its_own_weights_and_inputs(shared, centralized):
+    network = AgentMLP(N, [N], N, "tanh", agents=N, shared=shared, centralized=centralized).double()
     x = torch.randn(N, N, N, N, dtype=torch.float64)
     output, (first, _, last) = network(x), network.mlp.layers
     for row, time, agent in itertools.product(range(N), repeat=3):
@@ -27,19 +27,19 @@ def test_each_agent_gets_its_own_weights_and_inputs(shared, centralised):
         def linear(layer, value, agent=agent):
             return layer(value) if shared else value @ layer.weight[agent] + layer.bias[agent, 0]
 
-        seen = x[row, time].flatten() if centralised else x[row, time, agent]
+        seen = x[row, time].flatten() if centralized else x[row, time, agent]
         assert_close(output[row, time, agent], linear(last, linear(first, seen).tanh()))
 
 
-@pytest.mark.parametrize(("shared", "centralised"), MODES)
-def test_any_network_serves_agents_with_images_joined_by_channel(shared, centralised):
-    shape = (2 * N if centralised else 2, 5, 5)
+@pytest.mark.parametrize(("shared", "centralized"), MODES)
+def test_any_network_serves_agents_with_images_joined_by_channel(shared, centralized):
+    shape = (2 * N if centralized else 2, 5, 5)
     networks = [ConvNet(shape, channels=[2], kernels=[3], strides=[1], out_features=4) for _ in range(N)]
-    network = AgentNetwork(networks[0] if shared else networks, N, centralised=centralised, input_dims=3)
+    network = AgentNetwork(networks[0] if shared else networks, N, centralized=centralized, input_dims=3)
     x = torch.rand(N, N, 2, 5, 5)
     output = network(x)
     for agent in range(N):
-        seen = torch.cat(x.unbind(1), 1) if centralised else x[:, agent]
+        seen = torch.cat(x.unbind(1), 1) if centralized else x[:, agent]
         assert_close(output[:, agent], networks[0 if shared else agent](seen))
 
 

@@ -25,13 +25,13 @@ def torchrl():
     return torchrl
 
 
-@pytest.mark.parametrize("centralised", [True, False])
+@pytest.mark.parametrize("centralized", [True, False])
 @pytest.mark.parametrize("shared", [True, False])
-def test_agent_mlp(torchrl, shared, centralised):
+def test_agent_mlp(torchrl, shared, centralized):
     theirs = torchrl.modules.MultiAgentMLP(
-        4, 2, N, centralized=centralised, share_params=shared, num_cells=[8], activation_class=nn.Tanh
+        4, 2, N, centralized=centralized, share_params=shared, num_cells=[8], activation_class=nn.Tanh
     )
-    ours = AgentMLP(4, [8], 2, "tanh", agents=N, shared=shared, centralised=centralised)
+    ours = AgentMLP(4, [8], 2, "tanh", agents=N, shared=shared, centralized=centralized)
     for index in (0, 2):
         weight, bias = (theirs.params[str(index), name].data for name in ("weight", "bias"))
         state = {"weight": weight, "bias": bias} if shared else {"weight": weight.mT, "bias": bias[:, None]}

@@ -72,10 +72,10 @@ class ColourTask:
     def settings(self, algorithm, **changes):
         task = {"task": self.prompts, "reward": self.reward(), "max_new_tokens": 2}
         own = {
-            "sft": {"data": self.prompts},
-            "dpo": {"data": self.pairs},
-            "reward-model": {"data": self.pairs},
-            "ilql": {"data": self.rated, "batch_size": 32, "head_lr": 0.03, **task},
+            "sft": {"dataset": self.prompts},
+            "dpo": {"dataset": self.pairs},
+            "reward-model": {"dataset": self.pairs},
+            "ilql": {"dataset": self.rated, "batch_size": 32, "head_lr": 0.03, **task},
         }
         return {"model": self.model, "lr": 3e-3, "lora_rank": 8, **own.get(algorithm, task), **changes}
 

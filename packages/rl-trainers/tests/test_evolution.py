@@ -162,10 +162,14 @@ FAMILIES = [
     ("qmix", TEAM | rich() | MEMORY | {"memory": "gru"}, "memory_size"),
     ("idqn", {"env": "native/TicTacToe"} | MEMORY | {"memory": "gru"}, "hidden"),
     ("iql", rich() | MEMORY | {"memory": "gru", "offline_steps": 4}, "memory_size"),
-    ("online-decision-transformer", rich() | MEMORY | {"offline_steps": 4, "layers": 1}, "memory_size"),
     (
         "online-decision-transformer",
-        rich(observation="pixels") | MEMORY | {"offline_steps": 4, "layers": 1},
+        rich() | MEMORY | {"offline_steps": 4, "memory_layers": 1},
+        "memory_size",
+    ),
+    (
+        "online-decision-transformer",
+        rich(observation="pixels") | MEMORY | {"offline_steps": 4, "memory_layers": 1},
         "image_features",
     ),
 ]
@@ -178,7 +182,7 @@ def test_each_family_trains_on_after_its_networks_are_resized(tmp_path, algorith
         datasets.write(rollout.unbind(0), tmp_path / "cue.rlb")
         settings = settings | {"dataset": tmp_path / "cue.rlb"}
     mutating = only(size)
-    mutating["ranges"] |= {name: None for name in ("groups", "layers") if name in settings}
+    mutating["ranges"] |= {name: None for name in ("groups", "memory_layers") if name in settings}
     population = create(algorithm, tmp_path / "all", **settings | mutating).run(quiet=True)
     line = [members[0] for members in population.history]
     assert [member.mutation for member in line[:2]] == ["given", "architecture"]

@@ -69,7 +69,7 @@ def test_ilql_saves_a_model_that_beats_its_data_unless_it_only_imitates(task, tm
 
 
 def test_a_task_supplies_examples_and_the_measure(task, tmp_path):
-    own = {"data": None, "task": task.prompts, "reward": task.reward(), "max_new_tokens": 2}
+    own = {"dataset": None, "task": task.prompts, "reward": task.reward(), "max_new_tokens": 2}
     trainer = task.create("sft", tmp_path, steps=25, **own)
     assert statistics.fmean(trainer.evaluate()) < 0.5
     assert statistics.fmean(trainer.run(quiet=True).evaluate()) == 1
@@ -195,7 +195,7 @@ def test_only_sampled_tokens_of_a_second_turn_are_learned_from(task, tmp_path):
         ("grpo", {"env": "CartPole-v1"}, "--task env:ID"),
         ("grpo", {"kl_target": 1}, "needs a kl_coef"),
         ("grpo", {"lora_modules": ["nothing"]}, "nothing"),
-        ("dpo", {"data": None}, "--data FILE"),
+        ("dpo", {"dataset": None}, "--dataset FILE"),
     ],
 )
 def test_mistakes_are_named_before_a_run_folder_is_made(task, tmp_path, algorithm, changes, message):
@@ -207,9 +207,9 @@ def test_mistakes_are_named_before_a_run_folder_is_made(task, tmp_path, algorith
 def test_data_and_rewards_that_cannot_teach_stop_the_run(task, tmp_path):
     wordy = task.write("wordy", [{"prompt": "sky", "answer": "blue " * 40}])
     with pytest.raises(RunError, match="solution have 43 tokens"):
-        task.create("sft", tmp_path, data=None, task=wordy, reward="exact", max_new_tokens=2)
+        task.create("sft", tmp_path, dataset=None, task=wordy, reward="exact", max_new_tokens=2)
     with pytest.raises(RunError, match="no finite `reward`"):
-        task.create("ilql", tmp_path, data=task.prompts)
+        task.create("ilql", tmp_path, dataset=task.prompts)
     with pytest.raises(RunError, match="No episode of 10 batches got a reward.*the judge is down"):  # noqa: RUF043
         task.train("token-ppo", tmp_path, reward=task.reward("broken"), batch_size=1)
 

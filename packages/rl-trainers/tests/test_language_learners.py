@@ -40,7 +40,7 @@ def first_batches(task, out):
 def weights(task, out, batches, share):
     """Of each algorithm after the same data, of which this learner has `share`."""
     found = {}
-    for name, changes in {"sft": {"data": task.write("uneven", UNEVEN)}, "dpo": {}, "ilql": {}}.items():
+    for name, changes in {"sft": {"dataset": task.write("uneven", UNEVEN)}, "dpo": {}, "ilql": {}}.items():
         found[name] = learned(task.train(name, out / name, steps=2, **SGD, **changes, batch_size=3))
     for name, batch in batches.items():
         trainer = task.create(name, out / name, batch_size=3, **SGD, **ONLINE[name])

@@ -69,7 +69,7 @@ def test_unlike_groups_with_all_features_at_once_resume_bit_for_bit(algorithm, t
     [
         ("ippo", features("ippo")),
         ("idqn", features("idqn") | {"share_weights": False}),
-        ("masac", {"centralised": False, "n_step": 2, "rollout_steps": 1, "warmup_steps": 0}),
+        ("masac", {"centralized": False, "n_step": 2, "rollout_steps": 1, "warmup_steps": 0}),
     ],
 )
 def test_turn_based_play_resumes_bit_for_bit(algorithm, settings, tmp_path):

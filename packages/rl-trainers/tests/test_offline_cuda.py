@@ -27,8 +27,8 @@ def test_runs_train_resume_and_load_on_the_cpu(tmp_path, algorithm, options, set
 
 def test_importance_sampling_of_the_recording_policy_gives_the_datas_own_return(tmp_path):
     run = create("bc", tmp_path / "run", RICH, steps=2, device="cuda", env_device="cuda").run(quiet=True).path
-    record(run, tmp_path / "noisy.rlb", episodes=64, epsilon=0.5, noise=0.5)
-    found = estimate(run, tmp_path / "noisy.rlb", epsilon=0.5, noise=0.5, steps=4, device="cuda")
+    record(run, tmp_path / "noisy.rlb", episodes=64, epsilon=0.5, noise_scale=0.5)
+    found = estimate(run, tmp_path / "noisy.rlb", epsilon=0.5, noise_scale=0.5, steps=4, device="cuda")
     assert found["importance_sampling"] == pytest.approx(found["data"], abs=0.02)
 
 

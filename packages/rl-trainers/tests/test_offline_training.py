@@ -21,7 +21,7 @@ from rl_trainers.offline import estimate, record
 from rl_trainers.offline.noisy import Noisy
 
 SMALL = {"env": "probe/Cue", "hidden": [16], "log_every": 4, "num_envs": 2, "rollout_steps": 2}
-TRANSFORMER = {"memory_size": 8, "sequence_length": 2, "layers": 1}
+TRANSFORMER = {"memory_size": 8, "sequence_length": 2, "memory_layers": 1}
 ONLINE = {"offline_steps": 4, "updates_per_step": 0.5, "batch_size": 16, "buffer_size": 16}
 OWN = {
     "bc": {"batch_size": 16},
@@ -112,7 +112,7 @@ def test_fine_tuning_draws_the_stated_share_from_the_dataset(tmp_path):
 
 
 def test_a_decision_transformer_acts_on_what_training_sees(tmp_path):
-    settings = {"env": "CartPole-v1", "sequence_length": 3, "layers": 2, "desired_return": 9}
+    settings = {"env": "CartPole-v1", "sequence_length": 3, "memory_layers": 2, "desired_return": 9}
     trainer = create("decision-transformer", tmp_path / "run", {}, **settings)
     policy, seen = trainer.policy(), []
     policy.trunk.wanted.fill_(9)

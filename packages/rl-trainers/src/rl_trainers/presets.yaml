@@ -106,7 +106,7 @@
 
 - algorithms: [decision-transformer, online-decision-transformer]
   envs: [CartPole-v1, native/CartPole-v1, Pendulum-v1, native/Pendulum-v1]
-  settings: {steps: 3000, memory_size: 32, layers: 1, sequence_length: 4, hidden: [64, 64], batch_size: 256, lr: 3.0e-3, lr_decay_steps: 3000}
+  settings: {steps: 3000, memory_size: 32, memory_layers: 1, sequence_length: 4, hidden: [64, 64], batch_size: 256, lr: 3.0e-3, lr_decay_steps: 3000}
 
 # The best recorded episode began upright, and its return cannot be had from other starts.
 - algorithms: [decision-transformer]

@@ -18,7 +18,7 @@ def _require_agents(x: Tensor, agents: int, dim: int) -> None:
 class AgentNetwork(nn.Module):
     """Any network for each agent: `[*batch, agents, *input]` to `[*batch, agents, out]`.
 
-    `networks` is one module whose weights all share, or a list with one for each agent. With `centralised`,
+    `networks` is one module whose weights all share, or a list with one for each agent. With `centralized`,
     each reads all agents' inputs, joined along the first of the `input_dims`: features, or channels.
     """
 
@@ -27,7 +27,7 @@ class AgentNetwork(nn.Module):
         networks: nn.Module | Sequence[nn.Module],
         agents: int,
         *,
-        centralised: bool = False,
+        centralized: bool = False,
         input_dims: int = 1,
     ) -> None:
         super().__init__()
@@ -35,17 +35,17 @@ class AgentNetwork(nn.Module):
         self.networks = nn.ModuleList([networks] if self.shared else networks)  # type: ignore[arg-type,list-item]
         if agents < 1 or not (self.shared or len(self.networks) == agents):
             raise ValueError(f"Found {len(self.networks)} networks for {agents} agents.")
-        self.agents, self.centralised, self._dim = agents, centralised, -input_dims - 1
+        self.agents, self.centralized, self._dim = agents, centralized, -input_dims - 1
 
     def forward(self, x: Tensor) -> Tensor:
         dim = self._dim
         _require_agents(x, self.agents, dim)
-        if self.centralised:
+        if self.centralized:
             x = x.flatten(dim, dim + 1).unsqueeze(dim)
         if self.shared:
             output = self.networks[0](x)
             return output.expand(*output.shape[:-2], self.agents, -1)
-        inputs = x.unbind(dim) * (self.agents if self.centralised else 1)
+        inputs = x.unbind(dim) * (self.agents if self.centralized else 1)
         return torch.stack([network(own) for network, own in zip(self.networks, inputs, strict=True)], -2)
 
 
@@ -61,12 +61,12 @@ class AgentMLP(nn.Module):
         *,
         agents: int,
         shared: bool = True,
-        centralised: bool = False,
+        centralized: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
-        self.agents, self.shared, self.centralised = agents, shared, centralised
-        width = in_features * (agents if centralised else 1)
+        self.agents, self.shared, self.centralized = agents, shared, centralized
+        width = in_features * (agents if centralized else 1)
         self.mlp = MLP(
             width, hidden, out_features, activation, ensemble=None if shared else agents, **options
         )
@@ -78,7 +78,7 @@ class AgentMLP(nn.Module):
             x = torch.cat((x, *more), -1)
         _require_agents(x, self.agents, -2)
         shape = (*x.shape[:-1], self.out_features)
-        if self.centralised:
+        if self.centralized:
             x = x.flatten(-2).unsqueeze(-2)
         if self.shared:
             return self.mlp(x).expand(shape)

@@ -14,7 +14,7 @@ def _add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="STEP", help="A saved step, or best. (default: the last)")
     parser.add_argument("--epsilon", type=float, help="Chance of a random action. (default: 0)")
     parser.add_argument(
-        "--noise", type=float, help="Noise on continuous actions, in half-ranges. (default: 0)"
+        "--noise-scale", type=float, help="Noise on continuous actions, in half-ranges. (default: 0)"
     )
     parser.add_argument("--seed", type=count, help="(default: 0)")
 
@@ -59,7 +59,7 @@ def estimate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     if as_json:
         print(json.dumps(found))
         return
-    weighted = "none: it needs log_prob in the dataset and, for continuous actions, --noise"
+    weighted = "none: it needs log_prob in the dataset and, for continuous actions, --noise-scale"
     if found["importance_sampling"] is not None:
         weighted = (
             f"{found['importance_sampling']:,.2f}, from {found['effective_episodes']:,.1f} episodes in effect"

@@ -30,7 +30,7 @@ from .offline import Example, Offline, OfflineConfig
 
 @dataclass(frozen=True, kw_only=True)
 class ILQLConfig(OfflineConfig):
-    data: str = field()
+    dataset: str = field()
     """Replies with a `reward` column: a JSONL, CSV or Parquet file, or hub:OWNER/NAME."""
     beta: NonNegative = 8.0
     """How strongly values move the logits; 0 is behaviour cloning. The default suits rewards from 0 to 1."""

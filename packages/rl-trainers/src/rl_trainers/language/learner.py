@@ -146,7 +146,7 @@ class LanguageAlgorithm(Algorithm):
     def parts(self, batch: TensorDict) -> list[list[int]]:
         """The rows of each micro-batch. Rows with nothing masked are in none."""
         shared = models.shares_prefixes(self.model, batch["tokens"].shape[-1])
-        return micro_batches(batch["tokens"], batch["mask"], self.config.micro_batch_tokens, shared=shared)
+        return micro_batches(batch["tokens"], batch["mask"], self.config.micro_batch_tokens, share_prefixes=shared)
 
     @torch.no_grad()
     def in_parts(self, batch: TensorDict, function: Callable[[TensorDict], Tensor], *shape: int) -> Tensor:

@@ -30,7 +30,7 @@ _STATE = "examples.safetensors"
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineConfig(LanguageConfig):
-    data: str | None = None
+    dataset: str | None = None
     """The examples: a JSONL, CSV or Parquet file, or hub:OWNER/NAME."""
     columns: dict[str, str] = field(default_factory=dict)
     """The file's name for each column that it names differently, such as '{prompt: query}'."""
@@ -39,7 +39,7 @@ class OfflineConfig(LanguageConfig):
     held_out_file: str | None = None
     """Examples to measure on instead."""
     task: str | None = None
-    """A task, as for grpo, to measure the reward on. Without --data, its solutions are the data."""
+    """A task, as for grpo, to measure the reward on. Without --dataset, its solutions are the data."""
     task_options: dict[str, Any] = field(default_factory=dict)
     """The options of that task."""
     reward: str | None = None
@@ -49,8 +49,10 @@ class OfflineConfig(LanguageConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.data is None and self.task is None:
-            raise ValueError("Name the examples with --data FILE, or a task that has solutions with --task.")
+        if self.dataset is None and self.task is None:
+            raise ValueError(
+                "Name the examples with --dataset FILE, or a task that has solutions with --task."
+            )
 
 
 class Offline(LanguageAlgorithm):
@@ -65,22 +67,22 @@ class Offline(LanguageAlgorithm):
         if config.task is not None:
             # Settings about files describe the data where there is any.
             names = {"task", "task_options", "reward"}
-            if config.data is None:
+            if config.dataset is None:
                 names = {each.name for each in fields(TaskConfig) if hasattr(config, each.name)}
             task_config = TaskConfig(**{name: getattr(config, name) for name in names})
             self.player = Player(self, task_config, config.max_new_tokens)
         with explained():
             self.examples, self.held_out = self._split()
         if not self.examples:
-            raise RunError(f"{config.data or config.task} gives no examples to train on.")
+            raise RunError(f"{config.dataset or config.task} gives no examples to train on.")
 
     def _split(self) -> tuple[list[Example], list[Example]]:
         config = self.config
-        if config.data is None:
+        if config.dataset is None:
             assert self.player is not None
             with self.player.opened() as task:
                 return self._solved(task, task.train), self._solved(task, task.held_out)
-        examples = self.read(config.data)
+        examples = self.read(config.dataset)
         if config.held_out_file is not None:
             return examples, self.read(config.held_out_file)
         # By prompt, so that no reply to a held-out prompt is trained on. Plain text has none.

@@ -26,7 +26,7 @@ from .team import Member
 
 @dataclass(frozen=True, kw_only=True)
 class _Config(ActorCriticConfig, ReplayTeamConfig):
-    centralised: bool = True
+    centralized: bool = True
     """Whether critics also see the other agents' actions and observations, or the env's global state."""
 
 
@@ -37,7 +37,7 @@ class MADDPGConfig(DDPGConfig, _Config):
 
 @dataclass(frozen=True, kw_only=True)
 class IDDPGConfig(MADDPGConfig):
-    centralised: bool = False
+    centralized: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class _ActorCriticTeam(ReplayTeam):
     member_type: ClassVar[type[Member]]
 
     def __init__(self, config: _Config) -> None:
-        super().__init__(config, centralised=config.centralised)
+        super().__init__(config, centralized=config.centralized)
 
     def make_member(self, squad: Squad, context: int) -> Member:
         return self.member_type(self.config, squad, context)

@@ -25,13 +25,13 @@ class IPPOConfig(PPOConfig, TeamConfig):
     num_envs: Size = 16
     rollout_steps: Size = 64
     epochs: Size = 5
-    centralised: bool = False
+    centralized: bool = False
     """Whether critics also see the other agents' observations, or the env's global state if it has one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MAPPOConfig(IPPOConfig):
-    centralised: bool = True
+    centralized: bool = True
 
 
 class _Member(Member, PPO):
@@ -57,7 +57,7 @@ class IPPO(Team):
     config: IPPOConfig
 
     def __init__(self, config: IPPOConfig) -> None:
-        super().__init__(config, centralised=config.centralised)
+        super().__init__(config, centralized=config.centralized)
 
     def make_member(self, squad: Squad, context: int) -> Member:
         config = self.config

@@ -44,7 +44,7 @@ class VDNConfig(IDQNConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class QMIXConfig(VDNConfig):
-    mixer_width: Width = 32
+    mixer_size: Width = 32
     """Width of the mixer's hidden layer."""
     mixer_hidden: tuple[Width, ...] = (64,)
     """Hidden layers of the networks that compute the mixer's weights from the state."""
@@ -155,4 +155,4 @@ class QMIX(_Mixed):
     config: QMIXConfig
 
     def make_mixer(self, state_features: int, agents: int) -> nn.Module:
-        return QMixer(state_features, agents, self.config.mixer_width, self.config.mixer_hidden)
+        return QMixer(state_features, agents, self.config.mixer_size, self.config.mixer_hidden)

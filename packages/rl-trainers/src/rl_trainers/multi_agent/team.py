@@ -62,7 +62,7 @@ class Team(Agent):
     members: Any
     """A `Member` for each squad."""
 
-    def __init__(self, config: TeamConfig, *, centralised: bool = False) -> None:
+    def __init__(self, config: TeamConfig, *, centralized: bool = False) -> None:
         super().__init__(config)
         self.curiosity = None  # Each member has its own.
         self.layout = (Groups if self.task.groups else Turns)(self.task, config)
@@ -70,7 +70,7 @@ class Team(Agent):
         if isinstance(self.layout, Turns) and learners.count() > 1:
             raise RunError("Turn-based play takes one learner process: several would get unequal batches.")
         self._eval_sides = self._choose_sides()
-        self.context = self.make_context() if centralised else None
+        self.context = self.make_context() if centralized else None
         members = [self.make_member(squad, 0) for squad in squads]
         if self.context is not None:
             # A critic's width depends on all members' networks, so they are built again once those are known.
@@ -92,7 +92,7 @@ class Team(Agent):
         if isinstance(self.layout, Turns):
             raise RunError(
                 f"In {self.task.name} players take turns, so there is no joint step to centralise. "
-                "Try ippo, idqn or iddpg, or --centralised false."
+                "Try ippo, idqn or iddpg, or --centralized false."
             )
         normalize = self.config.normalize_observations
         return Context(self.task, self.layout.squads, normalize=normalize).to(self.config.device)

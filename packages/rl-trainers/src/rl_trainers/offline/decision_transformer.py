@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rl_buffers import ReturnToGo
 from rl_objectives.losses import OnlineDTLoss
 
+from ..agent import Depth
 from ..algorithm import Source
 from ..algorithms.off_policy import ReplayConfig
 from ..config import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
@@ -29,19 +30,17 @@ from .sources import FineTuning, FineTuningSettings, Recorded
 
 @dataclass(frozen=True, kw_only=True)
 class DTConfig(BCConfig):
-    resizable: ClassVar[Ranges] = {"layers": (1, 6)}
+    resizable: ClassVar[Ranges] = {"memory_layers": (1, 6)}
 
     memory: Literal["transformer"] = "transformer"
     memory_size: Width = 128
-    memory_layers: None = None
-    """Give --layers instead."""
+    memory_layers: Depth = 3
+    """Layers of the transformer."""
     sequence_length: Size = 20
     batch_size: Size = 1280
     hidden: tuple[Width, ...] = (128,)
     lr: Positive = 3e-4
     max_grad_norm: Positive | None = 0.25
-    layers: Width = 3
-    """Layers of the transformer."""
     desired_return: Real | None = None
     """The return that the policy asks for; by default that of the best episode it has learned from."""
 
@@ -70,7 +69,7 @@ class DecisionTransformer(BC):
             actions.reals + actions.logits,
             getattr(config, "optimism", 0.0),
             hidden=memory_width(config.memory_size, config.memory),
-            layers=config.layers,
+            layers=config.memory_layers,
             context=config.sequence_length,
         )
         real: Any = "exact" if actions.bounded and not self.explores else "normal"

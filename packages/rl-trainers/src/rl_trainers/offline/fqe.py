@@ -37,7 +37,7 @@ class FQEConfig(DataSettings, OffPolicyConfig):
     """A saved step of that run, or best; by default its last."""
     epsilon: Fraction = 0.0
     """Judge the policy with this chance of a random action."""
-    noise: NonNegative = 0.0
+    noise_scale: NonNegative = 0.0
     """Judge the policy with normal noise of this many half-ranges on continuous actions."""
     steps: Count = 10_000
     hidden: tuple[Width, ...] = (128, 128)
@@ -58,7 +58,7 @@ class FQE(OffPolicy):
 
     def __init__(self, config: FQEConfig) -> None:
         super().__init__(config)
-        self.behaviour = judged = Noisy(config.policy, config.checkpoint, config.epsilon, config.noise)
+        self.behaviour = judged = Noisy(config.policy, config.checkpoint, config.epsilon, config.noise_scale)
         cpu = torch.device("cpu")
         if judged.config.memory != "none":
             raise RunError(f"The policy of {config.policy} has memory, so single steps cannot judge it.")

@@ -34,11 +34,11 @@ class Noisy(nn.Module):
         self.policy, self.actions = trainer.policy(), Actions(spec)
         self.epsilon, self.noise = epsilon, noise
         if not (0 <= epsilon <= 1 and 0 <= noise < math.inf):
-            raise RunError(f"epsilon is {epsilon} and noise {noise}, but they need 0 to 1, and at least 0.")
+            raise RunError(f"epsilon is {epsilon} and noise_scale {noise}; they need 0 to 1, and 0 or more.")
         if noise and not self.actions.reals:
             raise RunError(f"{self.task.name} has no continuous actions to add noise to. Use --epsilon.")
         if epsilon and not self.actions.bounded:
-            raise RunError(f"{self.task.name} has unbounded actions, so none is uniform. Use --noise.")
+            raise RunError(f"{self.task.name} has unbounded actions, so none is uniform: use --noise-scale.")
         self.explorers: Any = nn.ModuleList([GaussianNoise(None, spec, noise)] if noise else [])
         self.explorers.append(EpsilonGreedy(None, spec, epsilon))
         self.scored = bool(noise or not self.actions.reals)

@@ -31,7 +31,7 @@ def record(
     episodes: int | None = None,
     steps: int | None = None,
     epsilon: float = 0.0,
-    noise: float = 0.0,
+    noise_scale: float = 0.0,
     seed: int = 0,
     checkpoint: int | str | None = None,
 ) -> list[float]:
@@ -44,7 +44,7 @@ def record(
     if min(limit for limit in (episodes, steps, 1) if limit is not None) < 1:
         raise RunError("A dataset needs at least one episode and one step.")
     most_episodes, most_steps = episodes or (math.inf if steps else 100), steps or math.inf
-    policy, returns = Noisy(run, checkpoint, epsilon, noise), []
+    policy, returns = Noisy(run, checkpoint, epsilon, noise_scale), []
 
     def played(env: Env) -> Iterator[TensorDict]:
         taken = 0

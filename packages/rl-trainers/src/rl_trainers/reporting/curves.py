@@ -97,7 +97,7 @@ def curve_of(runs: Sequence[Record], x: str, y: str, points: int) -> Curve | Non
 
 
 def _task(record: Record) -> str:
-    return str(next(filter(None, map(record.settings.get, ("env", "task", "data"))), ""))
+    return str(next(filter(None, map(record.settings.get, ("env", "task", "dataset"))), ""))
 
 
 def _text(value: Any) -> str:

@@ -82,7 +82,7 @@ class DreamerConfig(ReplayConfig):
     """Trajectories imagined in one gradient step, each from a replayed step."""
     horizon: Size = 15
     """Steps of each."""
-    lmbda: Fraction = 0.95
+    value_lambda: Fraction = 0.95
     """Lambda of the returns over them."""
     entropy_coef: NonNegative = 3e-4
     """Weight of the actor's entropy."""
@@ -116,7 +116,7 @@ class Dreamer(Agent):
         )
         actor, critic = BoundedActor(actions, self._make_actor_network), self._make_two_hot(model.rssm)
         self.loss = DreamerLoss(
-            actor, critic, gamma=config.gamma, lmbda=config.lmbda, entropy_coef=config.entropy_coef
+            actor, critic, gamma=config.gamma, lmbda=config.value_lambda, entropy_coef=config.entropy_coef
         )
         self.actor_policy = Belief(model.encoder, model.rssm, actions, ActorChoice(actor, actions))
         self.behaviour = self.actor_policy
