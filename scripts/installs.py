@@ -53,7 +53,10 @@ class Installs:
         assert mean > 100, "The agent did not learn. Random actions get about 22."
 
     def from_wheel(self, name: str, folder: Path) -> None:
-        self.runs_example(name, self.holding(folder, *map(self.wheel, with_siblings(self.projects, name))))
+        env = self.holding(folder, *map(self.wheel, with_siblings(self.projects, name)))
+        self.runs_example(name, env)
+        if name == "rl-trainers":
+            assert "ppo" in env.run("rl", "list")
 
     def from_git(self, name: str, folder: Path) -> None:
         self.runs_example(name, self.holding(folder, f"{self.url}#subdirectory=packages/{name}"))
