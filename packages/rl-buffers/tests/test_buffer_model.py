@@ -263,7 +263,7 @@ UNITS = st.one_of(
 @given(capacity=st.integers(1, 9) | st.just(70), unit=UNITS, seed=st.integers(0, 2**32))
 def test_buffer_agrees_with_a_plain_list(sampler, capacity, unit, seed):
     rng = random.Random(seed)
-    capacity = max(capacity, unit.rules().get("future", 0) + 1)
+    capacity = max(capacity, unit._rules().get("future", 0) + 1)
     episodic = not isinstance(unit, Groups)
     derived = rng.choice(["returns", "hindsight", None]) if episodic else None
     options = {

@@ -1,5 +1,6 @@
 """A fast, safe replay buffer for PyTorch on a C++ core."""
 
+from . import datasets
 from .buffer import ReplayBuffer
 from .derived import FrameStack, ReturnToGo
 from .eviction import TopK
@@ -40,6 +41,7 @@ __all__ = [
     "TopK",
     "Uniform",
     "WithoutReplacement",
+    "datasets",
     "export_hdf5",
     "flat_episodes",
 ]

@@ -131,7 +131,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
     @property
     def available(self) -> int:
         """How many different steps, slices, episodes or groups can be drawn now."""
-        queued = self._prefetcher.ready() if self._prefetcher and self.sampler.rules().get("takes") else []
+        queued = self._prefetcher.ready() if self._prefetcher and self.sampler._rules().get("takes") else []
         with self._settled():
             self._index.recover()
             return self._index.available + sum(len(batch) for batch in queued if batch is not None)
@@ -173,7 +173,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         leaves, shape = flatten(data)
         if options.rate_limit is None:
             return self._try_write(leaves, shape, priority, time_dims)
-        return options.rate_limit.wait(
+        return options.rate_limit._wait(
             partial(self._try_write, leaves, shape, priority, time_dims), "samples"
         )
 
@@ -191,7 +191,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             streams, steps = shape[0] if len(shape) > time_dims else 1, shape[-1] if time_dims else 1
             if streams * steps == 0:
                 return torch.empty(shape, dtype=torch.int64)
-            if limit and limit.holds_writers(self._index, self.sampler):
+            if limit and limit._holds_writers(self._index, self.sampler):
                 return None
             return torch.from_numpy(contents.write(leaves, shape, streams, steps, priority).reshape(shape))
 
@@ -199,7 +199,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         """Draws a batch, which is the caller's own. Raises EmptyError if there is too little to draw."""
         count = self._batch_size(batch_size)
         if (limit := self._options.rate_limit) is not None:
-            return limit.wait(partial(self._next_paid, limit, count), "writes")
+            return limit._wait(partial(self._next_paid, limit, count), "writes")
         if (batch := self._next(count, True)) is None:
             raise EmptyError(self._explain_shortage(count))
         return batch
@@ -221,7 +221,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
 
     def _next_paid(self, limit: RateLimit, count: int) -> Any:
         with self._lock:
-            if not limit.book(self._index, count):
+            if not limit._book(self._index, count):
                 return None
         batch = None
         try:
@@ -254,8 +254,8 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         with self._lock:
             self._index.recover()
             if new_epoch:
-                sampler.begin_epoch(self._index, count)
-            if (drawn := sampler.draw(self._index, count)) is None:
+                sampler._begin_epoch(self._index, count)
+            if (drawn := sampler._draw(self._index, count)) is None:
                 return None
             leaves, shape = contents.reader.read(*drawn)
         batch = _apply(options.on_sample, to_tensordict(leaves, shape, contents.device))
@@ -292,7 +292,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         with self._lock:
             if self._index.token != token:
                 self._index.token = token
-                self.sampler.begin_epoch(self._index, self._batch_size(None))
+                self.sampler._begin_epoch(self._index, self._batch_size(None))
         return False
 
     def _prioritized(self) -> Prioritized:

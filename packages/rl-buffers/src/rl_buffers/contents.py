@@ -103,7 +103,7 @@ class Contents:
         """Writes rows [streams, steps], whose batch shape is `shape`, and returns their ids."""
         if self.layout is not None:
             return self._write(self.layout.check(leaves, shape), streams, steps, priorities)
-        layout = Layout.infer(leaves, shape, self.options.storage.ragged_keys())
+        layout = Layout.infer(leaves, shape, self.options.storage._ragged_keys())
         values = layout.check(leaves, shape)
         before = set(self.memory.arrays)
         try:

@@ -19,35 +19,35 @@ from .storage import Store
 
 @dataclass
 class FrameStack:
-    """Steps are written with one frame at `key`, and sampled with the last `count` in a new first dimension.
+    """Steps are written with one frame at `key`, and sampled with the last `frames` in a new first dimension.
 
     An episode's first frame is repeated to fill its first stacks. If the environment stacks the frames
-    itself, use `Storage(once=key, frames=count)` instead.
+    itself, use `Storage(once=key, frames=...)` instead.
     """
 
-    count: int
+    frames: int
     key: NestedKey = "observation"
 
     def __post_init__(self) -> None:
-        require_count("count", self.count)
+        require_count("frames", self.frames)
         self.key = as_key(self.key)
 
-    def keys(self, layout: Layout) -> tuple[Key, ...]:
+    def _keys(self, layout: Layout) -> tuple[Key, ...]:
         prefix = as_key(self.key)
         keys = [key for key in layout.fields if is_under(key, prefix)] or [prefix]
         return tuple(layout.require(key, "FrameStack").key for key in keys)
 
-    def stack(
+    def _stack(
         self, leaves: Leaves, keys: tuple[Key, ...], index: Any, store: Store, slots: Any, last: Any
     ) -> None:
         """Stacks the frames that end at `slots`, and those that end after `last`."""
-        stacks = store.read(index.windows(slots, self.count - 1, 0)[0], keys)
+        stacks = store.read(index.windows(slots, self.frames - 1, 0)[0], keys)
         leaves.update(stacks)
         if last is not slots:
-            stacks = store.read(index.windows(last, self.count - 1, 0)[0], keys)
+            stacks = store.read(index.windows(last, self.frames - 1, 0)[0], keys)
         for key, frames in stacks.items():
             if (newest := leaves.get(("next", *key))) is not None:
-                older = frames.narrow(slots.ndim, 1, self.count - 1)
+                older = frames.narrow(slots.ndim, 1, self.frames - 1)
                 leaves["next", *key] = torch.cat([older, newest.unsqueeze(slots.ndim)], slots.ndim)
 
 

@@ -41,7 +41,7 @@ class Hindsight:
         if self.strategy not in ("future", "final"):
             raise ValueError(f"strategy must be 'future' or 'final', not {self.strategy!r}.")
 
-    def check(self, layout: Layout) -> None:
+    def _check(self, layout: Layout) -> None:
         layout.require(REWARD, "Hindsight")
         if self.terminated is not None:
             layout.require(TERMINATED, "Hindsight(terminated=...)")

@@ -34,21 +34,21 @@ class RateLimit:
         if self.timeout is not None:
             require_between("timeout", self.timeout, 0, math.inf)
 
-    def unused_steps(self, index: Any) -> float:
+    def _unused_steps(self, index: Any) -> float:
         return index.written - self.warmup - index.sampled / self.samples_per_insert
 
-    def holds_writers(self, index: Any, sampler: Sampler) -> bool:
+    def _holds_writers(self, index: Any, sampler: Sampler) -> bool:
         """Never while samplers are short of rows, or each side would wait for the other."""
-        return self.unused_steps(index) > self.slack and sampler.can_draw(index, max(index.wanted, 1))
+        return self._unused_steps(index) > self.slack and sampler._can_draw(index, max(index.wanted, 1))
 
-    def book(self, index: Any, count: int) -> bool:
+    def _book(self, index: Any, count: int) -> bool:
         """Pays for draws before they are made, so that two samplers cannot spend one step."""
         index.wanted = count
-        if paid := self.unused_steps(index) >= 0:
+        if paid := self._unused_steps(index) >= 0:
             index.sampled += count
         return paid
 
-    def wait(self, attempt: Callable[[], Any], waiting_for: str) -> Any:
+    def _wait(self, attempt: Callable[[], Any], waiting_for: str) -> Any:
         """Calls `attempt` until it gives something. Polling works alike for threads and processes."""
         start, pause = time.monotonic(), 5e-5
         while (result := attempt()) is None:

@@ -93,7 +93,7 @@ class Mix:
         index = leaves[INDEX]
         if any(isinstance(buffer.sampler, Prioritized) for buffer in self.buffers):
             leaves.setdefault(WEIGHT, torch.ones_like(index, dtype=torch.float32))
-        if any(b._options.unit.padded or b._options.hindsight for b in self.buffers) and index.ndim == 2:
+        if any(b._options.unit._padded or b._options.hindsight for b in self.buffers) and index.ndim == 2:
             leaves.setdefault(MASK, torch.ones_like(index, dtype=torch.bool))
         return leaves | {INDEX: index * len(self.buffers) + source, _SOURCE: torch.full_like(index, source)}
 

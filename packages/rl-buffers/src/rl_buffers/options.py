@@ -70,7 +70,7 @@ class Options:
     def _check_combination(self) -> None:
         if self.prefetch and self.batch_size is None:
             raise ValueError("prefetch needs to know the size of the batches. Give batch_size too.")
-        if self.prefetch and self.max_staleness is not None and self.sampler.rules().get("takes"):
+        if self.prefetch and self.max_staleness is not None and self.sampler._rules().get("takes"):
             raise ValueError(
                 "With max_staleness, a new policy version discards the prefetched batches, "
                 f"and {self.sampler} would lose their rows. Set prefetch=0."
@@ -81,14 +81,14 @@ class Options:
             raise ValueError(
                 "hindsight, frame_stack and returns follow episodes, but Groups links rows by key."
             )
-        if (needed := self.unit.rules().get("future", 0) + 1) > self.capacity:
+        if (needed := self.unit._rules().get("future", 0) + 1) > self.capacity:
             raise ValueError(f"{self.unit} needs {needed} rows, but the capacity is {self.capacity}.")
 
     def rules(self) -> dict[str, Any]:
         """The arguments of the index (see Rules in csrc/index.h)."""
-        rules = {"capacity": self.capacity, **self.sampler.rules(), **self.unit.rules()}
+        rules = {"capacity": self.capacity, **self.sampler._rules(), **self.unit._rules()}
         if self.frame_stack:
-            rules["history"] = rules.get("history", 0) + self.frame_stack.count - 1
+            rules["history"] = rules.get("history", 0) + self.frame_stack.frames - 1
         if self.returns:
             rules["whole"] = True
         if self.max_staleness is not None:

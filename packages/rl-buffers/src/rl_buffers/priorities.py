@@ -42,7 +42,7 @@ def with_epsilon(values: np.ndarray, sampler: Prioritized) -> np.ndarray:
 def per_anchor(index: Any, priority: Any, sampler: Prioritized, unit: Unit) -> tuple[np.ndarray, np.ndarray]:
     """The ids to update and their priorities. A window's priority is kept by its anchor."""
     ids = as_ids(index)
-    if ids.ndim != 2 or not unit.has_width(ids.shape[1]):
+    if ids.ndim != 2 or not unit._has_width(ids.shape[1]):
         return ids, with_epsilon(as_priorities(priority, ids.shape), sampler)
     values = as_numbers(priority)
     if values.shape in ((), (len(ids),), (len(ids), 1)):

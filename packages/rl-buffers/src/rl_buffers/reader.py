@@ -25,7 +25,7 @@ class Reader:
     ) -> None:
         self.options, self.index, self.store, self.returns = options, index, store, returns
         self.unit = unit = options.unit
-        self.stacked = options.frame_stack.keys(layout) if options.frame_stack else ()
+        self.stacked = options.frame_stack._keys(layout) if options.frame_stack else ()
         self.keys = tuple(key for key in layout.fields if key not in self.stacked)
         self.next_keys = tuple(key for key in self.keys if key[0] == "next")
         self.own_keys = tuple(key for key in self.keys if key[0] != "next")
@@ -48,16 +48,16 @@ class Reader:
             layout.require(REWARD, "NStep")
             layout.require(TERMINATED, "NStep")
         if options.hindsight:
-            options.hindsight.check(layout)
+            options.hindsight._check(layout)
         if options.frame_stack:
-            options.frame_stack.keys(layout)
+            options.frame_stack._keys(layout)
         if options.returns:
             layout.require(REWARD, "ReturnToGo")
 
     def read(self, anchors: np.ndarray, weights: np.ndarray | None) -> tuple[Leaves, tuple[int, ...]]:
         options, unit = self.options, self.unit
         goals = Goals(options.hindsight, self.index, self.store, anchors) if options.hindsight else None
-        slots, lengths = unit.window(self.index, anchors)
+        slots, lengths = unit._window(self.index, anchors)
         if lengths is not None and goals and self.stops_at_goals:
             slots, lengths = _stop_at_goals(goals, slots, lengths, unit.burn_in)
 
@@ -71,7 +71,7 @@ class Reader:
         if weights is not None:
             spread = weights if lengths is None else weights[:, None].repeat(slots.shape[1], 1)
             leaves[WEIGHT] = self._tensor(spread)
-        if lengths is not None and (unit.padded or self.stops_at_goals):
+        if lengths is not None and (unit._padded or self.stops_at_goals):
             position = np.arange(slots.shape[1]) - unit.burn_in
             mask = self._tensor((position >= 0) & (position < lengths[:, None]))
             # A stored mask, say of agents or tokens, keeps its shape and is false on padding as well.
@@ -81,7 +81,7 @@ class Reader:
     def _finish(self, leaves: Leaves, slots: np.ndarray, last: np.ndarray, goals: Goals | None) -> None:
         """Adds what depends on other rows. The entries under "next" are those of the rows `last`."""
         if self.options.frame_stack:
-            self.options.frame_stack.stack(leaves, self.stacked, self.index, self.store, slots, last)
+            self.options.frame_stack._stack(leaves, self.stacked, self.index, self.store, slots, last)
         if goals:
             goals.relabel(leaves, last)
         if self.returns:

@@ -1,6 +1,6 @@
 """The same buffer behind a Ray actor."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict
@@ -100,6 +100,12 @@ class RemoteBuffer:
     def close(self) -> None:
         """Ends the actor, for every holder of the handle."""
         _ray().kill(self._actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
 
 def _ray() -> Any:

@@ -25,7 +25,7 @@ class Linear:
     def __post_init__(self) -> None:
         require_count("batches", self.batches)
 
-    def at(self, batch: int) -> float:
+    def __call__(self, batch: int) -> float:
         return (
             self.end if batch >= self.batches else self.start + (self.end - self.start) * batch / self.batches
         )
@@ -34,19 +34,19 @@ class Linear:
 class Sampler:
     """The base of all samplers."""
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         """What the index has to keep track of (see Rules in csrc/index.h)."""
         return {}
 
-    def begin_epoch(self, index: Any, count: int) -> None:
+    def _begin_epoch(self, index: Any, count: int) -> None:
         """Starts a new pass over the rows, if the last one is over."""
 
-    def can_draw(self, index: Any, count: int) -> bool:
+    def _can_draw(self, index: Any, count: int) -> bool:
         return index.available > 0
 
-    def draw(self, index: Any, count: int) -> Draw | None:
+    def _draw(self, index: Any, count: int) -> Draw | None:
         """The slots of the anchors and their importance weights, or None if there are too few."""
-        return index.draw(count, 0.0, False) if self.can_draw(index, count) else None
+        return index.draw(count, 0.0, False) if self._can_draw(index, count) else None
 
 
 @dataclass
@@ -60,28 +60,28 @@ class WithoutReplacement(Sampler):
 
     drop_last: bool = False
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         return {"takes": True}
 
-    def can_draw(self, index: Any, count: int) -> bool:
+    def _can_draw(self, index: Any, count: int) -> bool:
         return index.available >= (count if self.drop_last else 1)
 
-    def begin_epoch(self, index: Any, count: int) -> None:
-        if not self.can_draw(index, count):
+    def _begin_epoch(self, index: Any, count: int) -> None:
+        if not self._can_draw(index, count):
             index.refill()
 
-    def draw(self, index: Any, count: int) -> Draw | None:
-        return index.draw(min(count, index.available), 0.0, False) if self.can_draw(index, count) else None
+    def _draw(self, index: Any, count: int) -> Draw | None:
+        return index.draw(min(count, index.available), 0.0, False) if self._can_draw(index, count) else None
 
 
 @dataclass
 class ConsumeOnce(Sampler):
     """Every row at most once, in random order. `buffer.available` counts those that are left."""
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         return {"takes": True}
 
-    def can_draw(self, index: Any, count: int) -> bool:
+    def _can_draw(self, index: Any, count: int) -> bool:
         return index.available >= count
 
 
@@ -94,7 +94,7 @@ class Recent(Sampler):
     def __post_init__(self) -> None:
         require_between("half_life", self.half_life, 0.01, 1e15)
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         return {"weighted": True, "half_life": self.half_life}
 
 
@@ -120,22 +120,22 @@ class Prioritized(Sampler):
             require_between(name, number, 0, 4 if name == "alpha" else 1)
         super().__setattr__(name, value)
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         return {"weighted": True}
 
-    def can_draw(self, index: Any, count: int) -> bool:
+    def _can_draw(self, index: Any, count: int) -> bool:
         return index.total > 0
 
-    def exponent(self, batch: int) -> float:
+    def _exponent(self, batch: int) -> float:
         """A new alpha costs a pass over all priorities, so a schedule moves it in steps of 0.01."""
         if not isinstance(self.alpha, Linear):
             return self.alpha
-        alpha = self.alpha.at(batch)
+        alpha = self.alpha(batch)
         return alpha if alpha in (self.alpha.start, self.alpha.end) else round(alpha, 2)
 
-    def draw(self, index: Any, count: int) -> Draw | None:
+    def _draw(self, index: Any, count: int) -> Draw | None:
         batch = index.batches
-        if (alpha := self.exponent(batch)) != index.alpha:
+        if (alpha := self._exponent(batch)) != index.alpha:
             index.alpha = alpha
-        beta = self.beta.at(batch) if isinstance(self.beta, Linear) else self.beta
-        return index.draw(count, beta, True) if self.can_draw(index, count) else None
+        beta = self.beta(batch) if isinstance(self.beta, Linear) else self.beta
+        return index.draw(count, beta, True) if self._can_draw(index, count) else None

@@ -78,5 +78,5 @@ def _allocate(options: Options, memory: Memory) -> Contents:
 
 def _set_alpha(contents: Contents) -> None:
     sampler, index = contents.options.sampler, contents.index
-    if sampler.rules().get("weighted"):
-        index.alpha = sampler.exponent(index.batches) if isinstance(sampler, Prioritized) else 1.0
+    if sampler._rules().get("weighted"):
+        index.alpha = sampler._exponent(index.batches) if isinstance(sampler, Prioritized) else 1.0

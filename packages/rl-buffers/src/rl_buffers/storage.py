@@ -54,7 +54,7 @@ class Storage:
                 f"Shared and memory-mapped rows are in host memory, so they cannot be on {self.device}."
             )
 
-    def ragged_keys(self) -> list[Key]:
+    def _ragged_keys(self) -> list[Key]:
         return _keys(self.ragged)
 
 
@@ -167,7 +167,7 @@ def _is_stack(field: Field, frames: int) -> bool:
 
 
 def _check_ragged(layout: Layout, storage: Storage) -> None:
-    for key in storage.ragged_keys():
+    for key in storage._ragged_keys():
         if key not in layout.fields:
             raise ValueError(f"Storage(ragged=...) names {show(key)}, but the data has {layout.describe()}.")
     for key, field in layout.fields.items():

@@ -15,17 +15,17 @@ class Unit:
     """The base of all units."""
 
     burn_in: int = 0
-    padded = False
+    _padded = False
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         """What an anchor needs round it (see Rules in csrc/index.h)."""
         return {}
 
-    def window(self, index: Any, anchors: np.ndarray) -> Window:
+    def _window(self, index: Any, anchors: np.ndarray) -> Window:
         """The slots to read. If there are several for each anchor, also how many from it on are valid."""
         return anchors, None
 
-    def has_width(self, width: int) -> bool:
+    def _has_width(self, width: int) -> bool:
         """Whether batches can be [batch, width]."""
         return False
 
@@ -72,15 +72,15 @@ class Slices(Unit):
         require_count("length", self.length)
         require_count("burn_in", self.burn_in, 0)
         require_count("stride", self.stride)
-        self.padded = self.pad or self.burn_in > 0
+        self._padded = self.pad or self.burn_in > 0
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         return {"history": self.burn_in, "future": 0 if self.pad else self.length - 1, "stride": self.stride}
 
-    def window(self, index: Any, anchors: np.ndarray) -> Window:
+    def _window(self, index: Any, anchors: np.ndarray) -> Window:
         return index.windows(anchors, self.burn_in, self.length - 1)
 
-    def has_width(self, width: int) -> bool:
+    def _has_width(self, width: int) -> bool:
         return width == self.burn_in + self.length
 
 
@@ -88,16 +88,16 @@ class Slices(Unit):
 class Episodes(Unit):
     """Whole finished episodes: a batch is [batch, longest], padded like `Slices`, with a `mask`."""
 
-    padded = True
+    _padded = True
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         return {"whole": True, "stride": 2**62}
 
-    def window(self, index: Any, anchors: np.ndarray) -> Window:
+    def _window(self, index: Any, anchors: np.ndarray) -> Window:
         _, remaining = index.seek(anchors, np.full(anchors.shape, MAX_COUNT))
         return index.windows(anchors, 0, int(remaining.max()))
 
-    def has_width(self, width: int) -> bool:
+    def _has_width(self, width: int) -> bool:
         return width > 0
 
 
@@ -115,11 +115,11 @@ class Groups(Unit):
         require_count("size", self.size)
         self.key = as_key(self.key)
 
-    def rules(self) -> dict[str, Any]:
+    def _rules(self) -> dict[str, Any]:
         return {"group": self.size, "future": self.size - 1, "stride": self.size}
 
-    def window(self, index: Any, anchors: np.ndarray) -> Window:
+    def _window(self, index: Any, anchors: np.ndarray) -> Window:
         return index.windows(anchors, 0, self.size - 1)
 
-    def has_width(self, width: int) -> bool:
+    def _has_width(self, width: int) -> bool:
         return width == self.size
