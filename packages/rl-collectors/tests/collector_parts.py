@@ -130,7 +130,7 @@ class Steered:
 
     def __init__(self, *delays):
         self.delays, self.servers, self.answers, self.polls_left = list(delays), {}, {}, {}
-        self.weights_sent = []
+        self.weights_sent, self._workers = [], self
 
     def start(self, worker):
         self.servers[worker] = Server()

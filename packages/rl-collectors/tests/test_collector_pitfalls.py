@@ -154,7 +154,7 @@ class Data:
         collector.update_weights()
         collector.load_state_dict(state)
         torch.set_rng_state(generator)
-        assert (collector.frames, collector.version) == (30, 1)
+        assert (collector.frames, collector.policy_version) == (30, 1)
         assert all(same(batch, next(collector)) for batch in first)
 
     def test_normaliser_is_shared_saved_and_frozen_in_evaluation(self, collector):
@@ -280,7 +280,7 @@ class Failures:
             for update in range(1, 21):
                 batches.append(next(collector))
                 assert batches[-1].shape == (3, STEPS)
-                assert collector.version - batches[-1]["policy_version"].min() <= 2
+                assert collector.policy_version - batches[-1]["policy_version"].min() <= 2
                 policy.set(update + 1)
                 collector.update_weights()
             time.sleep(0.5)  # The consumer pauses. Workers must not run ahead and pile up rollouts.

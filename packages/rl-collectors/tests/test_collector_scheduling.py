@@ -56,7 +56,7 @@ def test_staleness_is_bounded_and_every_gap_is_marked(delays, updates, bound, wa
     with steered(delays, sync=sync, wait_for=wait_for, max_staleness=bound) as collector:
         for count in (updates * 12)[:12]:
             batches.append(next(collector))
-            assert collector.version - batches[-1]["policy_version"].min() <= bound
+            assert collector.policy_version - batches[-1]["policy_version"].min() <= bound
             assert len(set(ids(batches[-1]))) == wait_for
             for _ in range(count):
                 collector.update_weights()

@@ -52,7 +52,7 @@ def test_a_resident_batch_is_not_moved_silently():
 
 @pytest.mark.parametrize(("id", "workers"), [(CountingEnv, 0), (CountingGym, 0), (CountingGym, 1)])
 def test_results_arrive_on_the_device_asked_for(id, workers):
-    with make(id, 3, workers, seed=0, device="cuda") as env, make(id, 3, seed=0) as twin:
+    with make(id, 3, workers=workers, seed=0, device="cuda") as env, make(id, 3, seed=0) as twin:
         rollout, expected = env.rollout(13, ones(env)), twin.rollout(13, ones(twin))
     assert all(value.is_cuda for value in rollout.values(True, True))
     np.testing.assert_array_equal(rollout["next", "observation"].cpu(), expected["next", "observation"])

@@ -273,7 +273,7 @@ def test_goal_rewards():
 
 
 def test_kl_penalty_is_the_scaled_log_ratio():
-    penalty = T.KLPenalty(lambda state: -3 * state["action"].float(), coefficient=0.5)
+    penalty = T.KLPenalty(lambda state: -3 * state["action"].float(), coef=0.5)
     env, policy = Counting(penalty, action=Categorical(2)), always(1, log_prob=-1.0)
     after = env.rollout(2, policy)["next"]
     assert (after["kl"][0].tolist(), after["reward"][0].tolist()) == ([2, 2], [0, 1])

@@ -49,7 +49,7 @@ def test_a_chain_gives_on_the_device_what_it_gives_on_the_cpu(name):
     [
         T.Resize((8, 13)),
         T.Resize(40, "bilinear"),
-        T.Grey(),
+        T.Grayscale(),
         T.Crop(5),
         T.ToFloat(),
         T.Encode(nn.Conv2d(3, 4, 5, 5)),

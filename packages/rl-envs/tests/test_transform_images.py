@@ -28,7 +28,7 @@ def noise(*shape):
     [
         (T.Resize((8, 13)), lambda image: cv2.resize(image, (13, 8), interpolation=cv2.INTER_AREA)),
         (T.Resize(50, "bilinear"), lambda image: cv2.resize(image, (50, 50), interpolation=cv2.INTER_LINEAR)),
-        (T.Grey(keep_channel=False), lambda image: cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)),
+        (T.Grayscale(keep_channel=False), lambda image: cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)),
         (T.Crop((5, 6), top=2), lambda image: image[2:7, 12:18]),
         (T.Permute((2, 0, 1)), lambda image: image.transpose(2, 0, 1)),
     ],
@@ -42,20 +42,29 @@ def test_images_match_opencv(transform, oracle):
     assert torch.equal(applied(transform, images[0, None]), result[:1])
 
 
-@pytest.mark.parametrize("transform", [T.Resize(5), T.Resize(5, "bilinear"), T.Crop(4), T.Grey()])
+@pytest.mark.parametrize("transform", [T.Resize(5), T.Resize(5, "bilinear"), T.Crop(4), T.Grayscale()])
 def test_frames_or_agents_before_the_image_are_kept_apart(transform):
     images = noise(2, 4, 9, 9, 3)
     assert torch.equal(applied(transform, images)[1], applied(transform, images[1]))
 
 
-@pytest.mark.parametrize("first", [[T.Permute((2, 0, 1))], [T.Grey(keep_channel=False), T.FrameStack(4)]])
+@pytest.mark.parametrize(
+    "first", [[T.Permute((2, 0, 1))], [T.Grayscale(keep_channel=False), T.FrameStack(4)]]
+)
 def test_an_image_with_channels_first_is_refused(first):
     with pytest.raises(ValueError, match="channels or frames first"):
         make("probe/Cue", observation="pixels", transforms=[*first, T.Resize(8)])
 
 
 def test_specs_follow_a_chain_of_image_transforms():
-    chain = [T.ToFloat(), T.Crop(11), T.Resize(7), T.Grey(), T.FrameStack(3, dim=-1), T.Permute((2, 0, 1))]
+    chain = [
+        T.ToFloat(),
+        T.Crop(11),
+        T.Resize(7),
+        T.Grayscale(),
+        T.FrameStack(3, dim=-1),
+        T.Permute((2, 0, 1)),
+    ]
     env = make("probe/Cue", 8, observation="pixels", transforms=chain)
     assert env.observation_spec == Bounded(0.0, 1.0, (3, 7, 7))
     observation = env.rollout(4)["observation"]

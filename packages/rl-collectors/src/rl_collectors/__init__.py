@@ -1,5 +1,7 @@
 """Collect and evaluate policies, on one core or a cluster."""
 
+from rl_envs import WorkerError
+
 from .backends.distributed import DistributedBackend, serve
 from .backends.ray import RayBackend
 from .collector import Collector
@@ -7,7 +9,6 @@ from .episodes import split_episodes
 from .evaluation import Evaluation, evaluate
 from .exploration import EpsilonGreedy, GaussianNoise, Linear, OrnsteinUhlenbeck
 from .planning import CEM, MPPI
-from .protocol import WorkerError
 from .search import EXP3, MCTS, PUCT, UCB1, Edges, Score, UCB1Tuned
 from .services import RayService
 

@@ -14,10 +14,10 @@ from rl_envs import Env
 
 from .background import Background, Sink
 from .episodes import EpisodeGatherer
-from .launch import Device, make_pool
+from .launch import Device, Placement, make_pool
 from .options import Options, require_count
 from .pool import Pool
-from .protocol import GRACE, Backend, Policy, Statistics
+from .protocol import GRACE, Policy, Statistics
 from .scheduler import Scheduler
 from .services import RayService
 
@@ -59,7 +59,7 @@ class Collector:
         workers: int = 0,
         seed: int | None = None,
         sync: bool = True,
-        backend: str | Backend = "process",
+        backend: Placement = "process",
         wait_for: int | None = None,
         max_staleness: int | None = None,
         random_frames: int = 0,
@@ -105,7 +105,7 @@ class Collector:
         self._scheduler = Scheduler(self._pool, options, self._env_counts, statistics if workers else {})
 
     @property
-    def version(self) -> int:
+    def policy_version(self) -> int:
         """How often `update_weights` has been called."""
         return self._channel.latest.version
 
@@ -146,7 +146,7 @@ class Collector:
             self._background.check()
         for service in self._services:
             service.update_weights()
-        self._channel.publish(self.version + 1)
+        self._channel.publish(self.policy_version + 1)
 
     def statistics(self) -> Statistics:
         """The state of the envs' normalisers, merged over workers, for another env's `load_statistics`."""

@@ -10,10 +10,10 @@ from torch import nn
 
 from rl_envs import Env
 
-from .backends.distributed import DistributedBackend
+from .backends.distributed import DistributedBackend, Ranks
 from .backends.local import LocalBackend
 from .backends.process import ProcessBackend
-from .backends.ray import RayBackend
+from .backends.ray import RayActors, RayBackend
 from .options import Options, require_count
 from .pool import Pool
 from .protocol import Backend, Policy
@@ -22,16 +22,17 @@ from .wire import Packed
 from .worker import Setup, Worker, device_of
 
 Device = torch.device | str | None
+Placement = str | RayBackend | DistributedBackend
 BACKENDS: dict[str, Callable[[], Backend]] = {
     "process": ProcessBackend,
-    "ray": RayBackend,
-    "distributed": DistributedBackend,
+    "ray": RayActors,
+    "distributed": Ranks,
 }
 
 
 def make_pool(
     options: Options,
-    backend: str | Backend,
+    backend: Placement,
     make_env: Callable[[], Env] | Sequence[Callable[[], Env]],
     policy: Policy | None,
     make_policy: Callable[[], Policy] | None,
@@ -63,11 +64,11 @@ def make_pool(
     return Pool(_backend(backend, remote), options, builder, channel)
 
 
-def _backend(backend: str | Backend, remote: bool) -> Backend:
+def _backend(backend: Placement, remote: bool) -> Backend:
     if isinstance(backend, str) and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, but is {backend!r}.")
     if remote:
-        return BACKENDS[backend]() if isinstance(backend, str) else backend
+        return BACKENDS[backend]() if isinstance(backend, str) else backend._workers
     if backend != "process":
         raise ValueError(f"The backend {backend!r} is for workers, but workers is 0.")
     return LocalBackend()

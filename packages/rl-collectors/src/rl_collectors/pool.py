@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from rl_envs import WorkerError
+
 from .backends.local import LocalBackend
 from .options import Options
-from .protocol import Backend, Reply, Request, WorkerError
+from .protocol import Backend, Reply, Request
 from .weights import WeightChannel
 from .worker import Description, Worker
 

@@ -14,10 +14,6 @@ GRACE = 5.0
 """Seconds that a worker has to close its env before it is killed."""
 
 
-class WorkerError(RuntimeError):
-    """A worker raised, died or did not answer in time. The message has its traceback or exit code."""
-
-
 class Weights(NamedTuple):
     """One version of the policy."""
 

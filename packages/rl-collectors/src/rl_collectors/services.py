@@ -26,7 +26,7 @@ class RayService:
         self.name, self.module = name, module
         if module is None:
             try:
-                self.actor = ray.get_actor(name)
+                self._actor = ray.get_actor(name)
             except ValueError as error:
                 raise ValueError(f"No service is named {name!r}. Pass a module to create it.") from error
         else:
@@ -35,21 +35,21 @@ class RayService:
                 ray.get_runtime_context().get_node_id(), soft=True
             )
             host = ray.remote(_Host).options(name=name, **{"scheduling_strategy": here, **options})
-            self.actor = host.remote(Packed(copy.deepcopy(module).cpu()), device)
+            self._actor = host.remote(Packed(copy.deepcopy(module).cpu()), device)
 
     def __call__(self, *inputs: Any) -> Any:
-        return decode(connect().get(self.actor.call.remote(encode(inputs))))
+        return decode(connect().get(self._actor.call.remote(encode(inputs))))
 
     def update_weights(self) -> None:
         """Sends the module's parameters and buffers. Every call after this one is answered with them."""
         if self.module is None:
             raise RuntimeError(f"Only the creator of the service {self.name!r} has weights to send.")
-        connect().get(self.actor.load.remote(encode(self.module.state_dict())))
+        connect().get(self._actor.load.remote(encode(self.module.state_dict())))
 
     def close(self) -> None:
         """Ends the actor and frees its name, if this is the handle that created it."""
         if self.module is not None:
-            connect().kill(self.actor)
+            connect().kill(self._actor)
             self.module = None
 
     def __enter__(self) -> Self:

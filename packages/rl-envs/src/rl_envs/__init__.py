@@ -1,5 +1,6 @@
 """One batched environment interface over many simulators."""
 
+from . import transforms
 from .check import check_env
 from .env import Env
 from .export import to_gymnasium
@@ -23,5 +24,6 @@ __all__ = [
     "check_env",
     "make",
     "to_gymnasium",
+    "transforms",
     "wrap",
 ]

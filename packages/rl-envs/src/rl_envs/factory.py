@@ -50,11 +50,11 @@ _SINGLE: dict[str, Callable[..., Callable[[], Simulator]]] = {
 def make(
     id: Task | Sequence[Task],
     num_envs: int | None = None,
+    *,
     workers: int = 0,
     seed: int | None = None,
     device: torch.device | str = "cpu",
     transforms: Sequence[Transform] = (),
-    *,
     threads: int = 0,
     worker_timeout: float = 120.0,
     **options: Any,

@@ -24,7 +24,7 @@ _LONGEST_WAIT = 2e6  # In milliseconds it must fit 32 bits.
 
 
 class WorkerError(RuntimeError):
-    """A worker process raised, died or hung."""
+    """A worker raised, died or did not answer in time. The message has its traceback or exit code."""
 
 
 class WorkerBatch(Env):

@@ -39,6 +39,14 @@ def env_seeds(seed: int, count: int) -> list[int]:
     return [int(seed if seed < SEED_LIMIT else hashed[0]), *hashed[1:].tolist()]
 
 
+def restore(generator: torch.Generator, state: torch.Tensor) -> None:
+    """A state from another kind of device does not fit, and serves as a seed."""
+    if len(state) == len(generator.get_state()):
+        generator.set_state(state.cpu())
+    else:
+        generator.manual_seed(derive(*state.tolist()))
+
+
 class RandomActions:
     """Uniform actions, drawn in blocks of a fixed size so that rollout lengths do not change the stream."""
 
@@ -71,7 +79,7 @@ class RandomActions:
         return {"generator": self._generator.get_state(), "block": block, "used": self._used}
 
     def load_state_dict(self, state: Columns) -> None:
-        self._generator.set_state(state["generator"].cpu())
+        restore(self._generator, state["generator"])
         self._used = self._length
         if state["block"] is not None:
             self._keep(to_device(state["block"], self._spec.device), state["used"])

@@ -45,6 +45,11 @@ class DistributedBackend:
     """
 
     def __init__(self, group: Any = None) -> None:
+        self._workers = Ranks(group)
+
+
+class Ranks:
+    def __init__(self, group: Any = None) -> None:
         self.owns_group = group is None
         self.group = _new_group() if group is None else group
         if (rank := dist.get_rank(self.group)) != 0:

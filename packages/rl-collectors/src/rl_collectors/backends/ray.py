@@ -41,6 +41,11 @@ class RayBackend:
     """
 
     def __init__(self, address: str | None = None, **options: Any) -> None:
+        self._workers = RayActors(address, **options)
+
+
+class RayActors:
+    def __init__(self, address: str | None = None, **options: Any) -> None:
         self.ray = connect(address)
         self.options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **options}
         self.actor_class = self.ray.remote(_Actor)

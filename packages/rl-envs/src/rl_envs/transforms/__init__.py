@@ -4,7 +4,7 @@ from .actions import DiscretizeAction, MapAction, MaskActions, RescaleAction
 from .episodes import EndOfLife, EpisodeStatistics, StepLimit, Timing
 from .hidden import ShowHidden
 from .history import FrameStack, MaxPool
-from .images import Crop, Encode, Grey, Resize, ToFloat
+from .images import Crop, Encode, Grayscale, Resize, ToFloat
 from .keys import CheckFinite, Combine, Concatenate, Defaults, Exclude, Hash, Rename, Select, Stack, ToDevice
 from .maps import Cast, Clip, Flatten, Map, Permute, Scale, Sign, WeightedSum
 from .normalize import Normalize, NormalizeReward
@@ -29,7 +29,7 @@ __all__ = [
     "Flatten",
     "FrameStack",
     "GoalDistance",
-    "Grey",
+    "Grayscale",
     "Hash",
     "KLPenalty",
     "Map",

@@ -22,37 +22,37 @@ class MapAction(Live):
 
     def __init__(self, function: Callable[[Any], Any], spec: Spec) -> None:
         super().__init__()
-        self.function, self.spec = function, spec
+        self._function, self._spec = function, spec
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        spec = self.spec.to(specs.action.device)
+        spec = self._spec.to(specs.action.device)
         if reason := specs.action.mismatch(self.invert(example(spec, 2)), (2,)):
             raise ValueError(f"The function does not give an action of {specs.action}. {reason}")
         return replace(specs, action=spec)
 
     def invert(self, action: Any) -> Any:
-        return from_tensordict(self.function(action))
+        return from_tensordict(self._function(action))
 
 
 class ContinuousAction(Replayable):
     """Stands in for each continuous part of an action. Stored actions of the simulator are mapped back."""
 
-    needs = ("action",)
+    _needs = ("action",)
 
     def __init__(self) -> None:
         super().__init__()
         self._parts: dict[tuple[str, ...], Bounded] = {}
 
-    def outer_spec(self, spec: Bounded) -> Spec:
+    def _outer_spec(self, spec: Bounded) -> Spec:
         """The spec that stands in for `spec`."""
         raise NotImplementedError
 
-    def to_share(self, action: Tensor, spec: Bounded) -> Tensor:
+    def _to_share(self, action: Tensor, spec: Bounded) -> Tensor:
         """Where between its bounds each element lies, from 0 to 1, for an action of the outer spec."""
         raise NotImplementedError
 
-    def from_share(self, share: Tensor, spec: Bounded) -> Tensor:
-        """The inverse of `to_share`."""
+    def _from_share(self, share: Tensor, spec: Bounded) -> Tensor:
+        """The inverse of `_to_share`."""
         raise NotImplementedError
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
@@ -67,20 +67,20 @@ class ContinuousAction(Replayable):
         if self._parts and self._parts != parts:
             raise ValueError(f"This {type(self).__name__} already serves an env with other actions.")
         self._parts = parts
-        outer = {key: self.outer_spec(leaf) for key, leaf in parts.items()}
+        outer = {key: self._outer_spec(leaf) for key, leaf in parts.items()}
         action = specs.action | outer if isinstance(specs.action, Composite) else outer[()]
         return replace(specs, action=action)
 
     def invert(self, action: Any) -> Any:
         def inwards(value: Tensor, spec: Bounded) -> Tensor:
-            return torch.lerp(spec.low, spec.high, self.to_share(value, spec).to(spec.dtype).clamp(0, 1))
+            return torch.lerp(spec.low, spec.high, self._to_share(value, spec).to(spec.dtype).clamp(0, 1))
 
         return self._each(inwards, {"action": action})["action"]
 
-    def replay(self, steps: Columns) -> Columns:
+    def _replay(self, steps: Columns) -> Columns:
         def outwards(value: Tensor, spec: Bounded) -> Tensor:
             low, high = spec.low.to(value.device), spec.high.to(value.device)
-            return self.from_share(
+            return self._from_share(
                 torch.where(high > low, (value - low) / (high - low), 0.5).clamp(0, 1), spec
             )
 
@@ -103,13 +103,13 @@ class RescaleAction(ContinuousAction):
         super().__init__()
         self.low, self.high = low, high
 
-    def outer_spec(self, spec: Bounded) -> Spec:
+    def _outer_spec(self, spec: Bounded) -> Spec:
         return Bounded(self.low, self.high, spec.shape, spec.dtype, spec.device)
 
-    def to_share(self, action: Tensor, spec: Bounded) -> Tensor:
+    def _to_share(self, action: Tensor, spec: Bounded) -> Tensor:
         return (action - self.low) / (self.high - self.low)
 
-    def from_share(self, share: Tensor, spec: Bounded) -> Tensor:
+    def _from_share(self, share: Tensor, spec: Bounded) -> Tensor:
         return self.low + share * (self.high - self.low)
 
 
@@ -124,7 +124,7 @@ class DiscretizeAction(ContinuousAction):
         super().__init__()
         self.bins, self.joint = bins, joint
 
-    def outer_spec(self, spec: Bounded) -> Spec:
+    def _outer_spec(self, spec: Bounded) -> Spec:
         if not self.joint:
             return MultiCategorical(self.bins, spec.shape, device=spec.device)
         if (count := self.bins ** spec.shape.numel()) > JOINT_LIMIT:
@@ -133,12 +133,12 @@ class DiscretizeAction(ContinuousAction):
             )
         return Categorical(count, device=spec.device)
 
-    def to_share(self, action: Tensor, spec: Bounded) -> Tensor:
+    def _to_share(self, action: Tensor, spec: Bounded) -> Tensor:
         if self.joint:
             action = (action[:, None] // self._places(spec) % self.bins).reshape(-1, *spec.shape)
         return action / (self.bins - 1)
 
-    def from_share(self, share: Tensor, spec: Bounded) -> Tensor:
+    def _from_share(self, share: Tensor, spec: Bounded) -> Tensor:
         bin = (share * (self.bins - 1)).round().long()
         return (bin.reshape(len(bin), -1) * self._places(spec).to(bin.device)).sum(1) if self.joint else bin
 
@@ -156,7 +156,7 @@ class MaskActions(Replayable):
         self, function: Callable[[TensorDictBase], Tensor], part: str | tuple[str, ...] = ()
     ) -> None:
         super().__init__()
-        self.function, self.part = function, path(part)
+        self._function, self.part = function, path(part)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         match action := lookup(specs.action, self.part):
@@ -171,11 +171,11 @@ class MaskActions(Replayable):
                     f"Only categorical actions take a mask; part {self.part} of {specs.action} is none."
                 )
         spec = Binary(shape, torch.bool)
-        if reason := spec.mismatch(self.function(wrapped(example(specs.state, 2), 2)), (2,)):
+        if reason := spec.mismatch(self._function(wrapped(example(specs.state, 2), 2)), (2,)):
             raise ValueError(f"The function does not give a mask for {action}. {reason}")
         return with_spec(specs, ("action_mask", *self.part), spec, state=True)
 
     def observe(self, data: Columns) -> Columns:
         key = ("action_mask", *self.part)
-        allowed, given = self.function(wrapped(data, len(next(leaves(data))[1]))), lookup(data, key)
+        allowed, given = self._function(wrapped(data, len(next(leaves(data))[1]))), lookup(data, key)
         return assign(data, key, allowed if given is None else allowed & given)

@@ -19,7 +19,7 @@ from ..transform import REWARDS, Transform
 class Replayable(Transform):
     """A transform that can also be called on stored steps. Its functions always see one batch dimension."""
 
-    needs: tuple[Key, ...] = ()
+    _needs: tuple[Key, ...] = ()
     """Keys of which a stored batch must hold each, at the top or under `next`."""
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
@@ -28,13 +28,13 @@ class Replayable(Transform):
         items = rows.items(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor)
         objects = {key: value for key, value in items if not isinstance(value, Tensor)}
         data = from_tensordict(rows.exclude(*objects) if objects else rows)
-        for key in self.needs:
+        for key in self._needs:
             if lookup(data, key) is None and lookup(data.get("next"), key) is None:
                 raise missing(key, data)
-        result = to_tensordict(self.replay(data), rows.batch_size).update(objects)
+        result = to_tensordict(self._replay(data), rows.batch_size).update(objects)
         return result if batch.ndim == 1 else result.reshape(batch.batch_size)
 
-    def replay(self, steps: Columns) -> Columns:
+    def _replay(self, steps: Columns) -> Columns:
         """`forward` on columns."""
         result = self.observe({key: value for key, value in steps.items() if key != "next"})
         return {**result, "next": self.observe(steps["next"])} if "next" in steps else result

@@ -22,17 +22,17 @@ class Window(Live):
         super().__init__()
         self.frames, self.key, self.out = frames, key, key if out is None else out
 
-    def merge(self, *frames: Tensor) -> Tensor:
+    def _merge(self, *frames: Tensor) -> Tensor:
         """What is shown of the frames, which come oldest first."""
         raise NotImplementedError
 
-    def leaf_spec(self, spec: Spec) -> Spec:
-        """The spec of `merge`'s result."""
-        return between(self.merge(*[limits(spec)] * self.frames))
+    def _leaf_spec(self, spec: Spec) -> Spec:
+        """The spec of `_merge`'s result."""
+        return between(self._merge(*[limits(spec)] * self.frames))
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         return with_spec(
-            specs, self.out, map_specs(self.leaf_spec, state_spec_at(specs, self.key)), state=True
+            specs, self.out, map_specs(self._leaf_spec, state_spec_at(specs, self.key)), state=True
         )
 
     def reset(self, inner: Inner, rows: Tensor) -> Columns:
@@ -47,7 +47,7 @@ class Window(Live):
     def _show(self, inner: Inner, data: Columns, frames: list[Any], rows: Tensor) -> Columns:
         for position, frame in enumerate(frames[1:]):
             inner.remember(str(position), rows, frame)
-        return assign(data, self.out, map_leaves(self.merge, *frames))
+        return assign(data, self.out, map_leaves(self._merge, *frames))
 
 
 class FrameStack(Window):
@@ -59,15 +59,15 @@ class FrameStack(Window):
         super().__init__(frames, key, out)
         self.dim = dim
 
-    def merge(self, *frames: Tensor) -> Tensor:
+    def _merge(self, *frames: Tensor) -> Tensor:
         return torch.stack(frames, 1) if self.dim is None else torch.cat(frames, axis(self.dim))
 
-    def leaf_spec(self, spec: Spec) -> Spec:
+    def _leaf_spec(self, spec: Spec) -> Spec:
         if self.dim is None:
             return spec.expand(self.frames, *spec.shape)
         if not -spec.ndim <= self.dim < spec.ndim:
             raise ValueError(f"{self.key!r} has shape {list(spec.shape)}, so it has no dimension {self.dim}.")
-        return super().leaf_spec(spec)
+        return super()._leaf_spec(spec)
 
 
 class MaxPool(Window):
@@ -76,5 +76,5 @@ class MaxPool(Window):
     def __init__(self, frames: int = 2, key: Key = "observation", out: Key | None = None) -> None:
         super().__init__(frames, key, out)
 
-    def merge(self, *frames: Tensor) -> Tensor:
+    def _merge(self, *frames: Tensor) -> Tensor:
         return reduce(torch.maximum, frames)

@@ -28,8 +28,8 @@ class ToFloat(Monotone):
     def __init__(self, key: Key = "observation", out: Key | None = None) -> None:
         super().__init__(_unit_range, key, out)
 
-    def leaf_spec(self, spec: Spec) -> Spec:
-        return super().leaf_spec(spec) if spec.dtype == torch.uint8 else spec
+    def _leaf_spec(self, spec: Spec) -> Spec:
+        return super()._leaf_spec(spec) if spec.dtype == torch.uint8 else spec
 
 
 class Resize(Monotone):
@@ -76,11 +76,11 @@ class Crop(Monotone):
         out: Key | None = None,
     ) -> None:
         super().__init__(self._crop, key, out)
-        self.size, self.corner = _pair(size), (top, left)
+        self.size, self._corner = _pair(size), (top, left)
 
     def _crop(self, image: Tensor) -> Tensor:
         first = _with_channels(image).ndim - 3
-        for dim, length, start in zip((first, first + 1), self.size, self.corner, strict=True):
+        for dim, length, start in zip((first, first + 1), self.size, self._corner, strict=True):
             room = image.shape[dim] - length
             start = room // 2 if start is None else start
             if not 0 <= start <= room:
@@ -91,7 +91,7 @@ class Crop(Monotone):
         return image
 
 
-class Grey(Monotone):
+class Grayscale(Monotone):
     """The luminance of RGB images, in one channel or, without `keep_channel`, none. Grey images pass."""
 
     def __init__(self, keep_channel: bool = True, key: Key = "observation", out: Key | None = None) -> None:
@@ -101,7 +101,7 @@ class Grey(Monotone):
     def _grey(self, image: Tensor) -> Tensor:
         image = _with_channels(image)
         if image.shape[-1] not in (1, 3):
-            raise ValueError(f"Grey takes 1 or 3 channels, last; found shape {list(image.shape[1:])}.")
+            raise ValueError(f"Grayscale takes 1 or 3 channels, last; found shape {list(image.shape[1:])}.")
         if image.shape[-1] == 3:
             red, green, blue = image.split(1, -1)
             image = _like(0.299 * red + 0.587 * green + 0.114 * blue, image)
@@ -145,14 +145,14 @@ class Encode(Map):
         std: Any = (0.229, 0.224, 0.225),
     ) -> None:
         super().__init__(self.features, key, out)
-        self.encoder, self.output = Frozen(model), output
+        self._encoder, self.output = Frozen(model), output
         self._mean, self._std = (torch.as_tensor(each, dtype=torch.float32) for each in (mean, std))
 
     def features(self, images: Tensor) -> Tensor:
         """The features `[image, ..., size]` of a batch of images."""
         pixels = _unit_range(_with_channels(images)).float()
         pixels = (pixels - self._mean.to(images.device)) / self._std.to(images.device)
-        result = self.encoder(pixels.flatten(0, -4).movedim(-1, 1), images.device)
+        result = self._encoder(pixels.flatten(0, -4).movedim(-1, 1), images.device)
         result = result if self.output is None else result[self.output]
         if not isinstance(result, Tensor):
             raise ValueError(f"The model gave a {type(result).__name__}; name its features with output=.")

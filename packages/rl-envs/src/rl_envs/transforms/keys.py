@@ -33,7 +33,7 @@ class Rename(Replayable):
 
     def __init__(self, old: Key, new: Key) -> None:
         super().__init__()
-        self.old, self.new, self.needs = old, new, (old,)
+        self.old, self.new, self._needs = old, new, (old,)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         spec, state = spec_at(specs, self.old), in_state(specs, self.old)
@@ -52,10 +52,10 @@ class Select(Replayable):
             raise ValueError("Select needs at least one name.")
         super().__init__()
         self.names, self.key = names, key
-        self.needs = tuple(path(key) + path(each) for each in names)
+        self._needs = tuple(path(key) + path(each) for each in names)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        for key in self.needs:
+        for key in self._needs:
             spec_at(specs, key)
         selected = spec_at(specs, self.key).select(*self.names)
         return with_spec(specs, self.key, selected, state=in_state(specs, self.key))
@@ -74,15 +74,15 @@ class Exclude(Replayable):
 
     def __init__(self, *keys: Key) -> None:
         super().__init__()
-        self.needs = keys
+        self._needs = keys
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        for key in self.needs:
+        for key in self._needs:
             specs = without_spec(specs, key)
         return specs
 
     def observe(self, data: Columns) -> Columns:
-        for key in self.needs:
+        for key in self._needs:
             data = without(data, key)
         return data
 
@@ -97,27 +97,27 @@ class Combine(Replayable):
         self, function: Callable[..., Tensor], keys: Sequence[Key], out: Key, spec: Spec | None = None
     ) -> None:
         super().__init__()
-        self.function, self.out, self.spec = function, out, spec
-        self.needs = (keys,) if isinstance(keys, str) else tuple(keys)
+        self._function, self.out, self._spec = function, out, spec
+        self._needs = (keys,) if isinstance(keys, str) else tuple(keys)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        parts = _in_order([spec_at(specs, key) for key in self.needs])
+        parts = _in_order([spec_at(specs, key) for key in self._needs])
         try:
-            spec = self.result_spec(parts) if self.spec is None else self.spec
+            spec = self._result_spec(parts) if self._spec is None else self._spec
         except (RuntimeError, IndexError) as error:
             raise ValueError(f"{type(self).__name__} does not fit {parts}: {error}") from error
-        return with_spec(specs, self.out, spec, state=all(in_state(specs, key) for key in self.needs))
+        return with_spec(specs, self.out, spec, state=all(in_state(specs, key) for key in self._needs))
 
-    def result_spec(self, parts: list[Spec]) -> Spec:
+    def _result_spec(self, parts: list[Spec]) -> Spec:
         """The spec of the function's result on members of `parts`."""
         with torch.no_grad():
-            return spec_of(self.function(*[example(part, 2) for part in parts]), self)
+            return spec_of(self._function(*[example(part, 2) for part in parts]), self)
 
     def observe(self, data: Columns) -> Columns:
-        values = [lookup(data, key) for key in self.needs]
+        values = [lookup(data, key) for key in self._needs]
         if any(value is None for value in values) or (self.out == "reward" and "reward" not in data):
             return data
-        return assign(data, self.out, self.function(*_in_order(values)))
+        return assign(data, self.out, self._function(*_in_order(values)))
 
 
 class Concatenate(Combine):
@@ -134,8 +134,8 @@ class Concatenate(Combine):
             return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
         return torch.cat(parts, axis(self.dim))
 
-    def result_spec(self, parts: list[Spec]) -> Spec:
-        return between(self.function(*map(limits, parts)))
+    def _result_spec(self, parts: list[Spec]) -> Spec:
+        return between(self._function(*map(limits, parts)))
 
 
 class Stack(Concatenate):
@@ -205,7 +205,7 @@ class Defaults(Replayable):
             data = assign(data, key, value.to(some.device).expand(len(some), *value.shape).clone())
         return data
 
-    def replay(self, steps: Columns) -> Columns:
+    def _replay(self, steps: Columns) -> Columns:
         # What only a step gives is found under `next` alone, and is not lacking at the top.
         shown = self._filled(steps, self._lacking(steps, steps.get("next")))
         return {**shown, "next": self.observe(steps["next"])} if "next" in steps else shown
@@ -228,7 +228,7 @@ class CheckFinite(Replayable):
     def invert(self, action: Any) -> Any:
         return self.observe({"action": action})["action"]
 
-    def replay(self, steps: Columns) -> Columns:
+    def _replay(self, steps: Columns) -> Columns:
         return self.observe(steps)
 
 

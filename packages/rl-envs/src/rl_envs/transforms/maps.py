@@ -40,36 +40,36 @@ class Map(Replayable):
         spec: Spec | None = None,
     ) -> None:
         super().__init__()
-        self.function, self.key, self.out, self.spec = function, key, key if out is None else out, spec
-        self.needs = (key,)
+        self._function, self.key, self.out, self._spec = function, key, key if out is None else out, spec
+        self._needs = (key,)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         found = spec_at(specs, self.key)
         try:
-            spec = map_specs(self.leaf_spec, found) if self.spec is None else self.spec
+            spec = map_specs(self._leaf_spec, found) if self._spec is None else self._spec
         except (RuntimeError, IndexError) as error:
             raise ValueError(
                 f"{type(self).__name__} does not fit {self.key!r}, which is {found}: {error}"
             ) from error
         return with_spec(specs, self.out, spec, state=in_state(specs, self.key))
 
-    def leaf_spec(self, spec: Spec) -> Spec:
+    def _leaf_spec(self, spec: Spec) -> Spec:
         """The spec of the function's result on members of `spec`."""
         with torch.no_grad():
-            return spec_of(self.function(example(spec, 2)), self)
+            return spec_of(self._function(example(spec, 2)), self)
 
     def observe(self, data: Columns) -> Columns:
         value = lookup(data, self.key)
         if value is None or (self.out == "reward" and "reward" not in data):
             return data
-        return assign(data, self.out, map_leaves(self.function, value))
+        return assign(data, self.out, map_leaves(self._function, value))
 
 
 class Monotone(Map):
     """A map that keeps or reverses the order of values, so that it takes bounds to bounds."""
 
-    def leaf_spec(self, spec: Spec) -> Spec:
-        return between(self.function(limits(spec)))
+    def _leaf_spec(self, spec: Spec) -> Spec:
+        return between(self._function(limits(spec)))
 
 
 class Cast(Monotone):
@@ -82,10 +82,10 @@ class Cast(Monotone):
     def _cast(self, value: Tensor) -> Tensor:
         return value.to(self.dtype)
 
-    def leaf_spec(self, spec: Spec) -> Spec:
+    def _leaf_spec(self, spec: Spec) -> Spec:
         if self.dtype.is_floating_point:
-            return super().leaf_spec(spec)
-        return Map.leaf_spec(self, spec) if self.dtype == torch.bool else spec.to(self.dtype)
+            return super()._leaf_spec(spec)
+        return Map._leaf_spec(self, spec) if self.dtype == torch.bool else spec.to(self.dtype)
 
 
 class Flatten(Map):
@@ -100,7 +100,7 @@ class Flatten(Map):
     def _flatten(self, value: Tensor) -> Tensor:
         return value[:, None] if value.ndim == 1 else value.flatten(*map(axis, self.dims))
 
-    def leaf_spec(self, spec: Spec) -> Spec:
+    def _leaf_spec(self, spec: Spec) -> Spec:
         return spec.flatten(*self.dims)
 
 
@@ -114,7 +114,7 @@ class Permute(Map):
     def _permute(self, value: Tensor) -> Tensor:
         return value.permute(0, *map(axis, self.dims))
 
-    def leaf_spec(self, spec: Spec) -> Spec:
+    def _leaf_spec(self, spec: Spec) -> Spec:
         return spec.permute(self.dims)
 
 
@@ -125,8 +125,8 @@ class Shaping(Monotone):
         super().__init__(function, key, out)
         self._training_only = self.out == key and path(key)[0] in REWARDS
 
-    def leaf_spec(self, spec: Spec) -> Spec:
-        shaped = super().leaf_spec(spec)
+    def _leaf_spec(self, spec: Spec) -> Spec:
+        shaped = super()._leaf_spec(spec)
         return Unbounded(shaped.shape, shaped.dtype, shaped.device) if self._training_only else shaped
 
     def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:

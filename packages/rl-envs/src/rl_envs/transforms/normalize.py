@@ -61,24 +61,24 @@ class Running(Replayable):
             raise ValueError(f"clip must be positive, but is {clip}.")
         super().__init__()
         self.clip = clip
-        self.tracked: dict[tuple[str, ...], Moments] = {}
+        self._tracked: dict[tuple[str, ...], Moments] = {}
 
     def statistics(self) -> dict[str, Tensor]:
         return dict(self.named_buffers())
 
     def _track(self, key: tuple[str, ...], shape: torch.Size, device: torch.device) -> Moments:
         """The moments of an entry. Those that exist are kept, since several envs may share one transform."""
-        if key not in self.tracked:
-            self.tracked[key] = Moments(shape, device)
-            self.add_module("/".join(key).replace(".", "_"), self.tracked[key])
-        if (known := self.tracked[key].sum.shape) != shape:
+        if key not in self._tracked:
+            self._tracked[key] = Moments(shape, device)
+            self.add_module("/".join(key).replace(".", "_"), self._tracked[key])
+        if (known := self._tracked[key].sum.shape) != shape:
             raise ValueError(f"{name(key)} has shape {list(shape)}, but its statistics have {list(known)}.")
-        return self.tracked[key]
+        return self._tracked[key]
 
-    def replay(self, steps: Columns) -> Columns:
-        if not self.tracked:
+    def _replay(self, steps: Columns) -> Columns:
+        if not self._tracked:
             raise ValueError(f"This {type(self).__name__} has no statistics yet. Give it to an env first.")
-        return super().replay(steps)
+        return super()._replay(steps)
 
 
 class Normalize(Running):
@@ -86,7 +86,7 @@ class Normalize(Running):
 
     def __init__(self, key: Key = "observation", clip: float = 10.0) -> None:
         super().__init__(clip)
-        self.key, self.needs = key, (key,)
+        self.key, self._needs = key, (key,)
 
     def fit(self, batch: TensorDictBase) -> "Normalize":
         """Counts in stored steps, such as those of an offline dataset."""
@@ -119,12 +119,12 @@ class Normalize(Running):
 
     def _learn(self, inner: Inner, data: Columns) -> Columns:
         if inner.env.training:
-            for key, moments in self.tracked.items():
+            for key, moments in self._tracked.items():
                 moments.add(lookup(data, key))
         return self.observe(data)
 
     def observe(self, data: Columns) -> Columns:
-        for key, moments in self.tracked.items():
+        for key, moments in self._tracked.items():
             if (value := lookup(data, key)) is not None:
                 mean, std = moments.mean_and_std(value.device)
                 data = assign(data, key, ((value - mean) / std).clamp(-self.clip, self.clip).to(value.dtype))
@@ -137,7 +137,7 @@ class NormalizeReward(Running):
     An env in evaluation gives raw rewards. Agents' rewards are divided by the same number as the team's.
     """
 
-    needs = ("reward",)
+    _needs = ("reward",)
 
     def __init__(self, gamma: float = 0.99, clip: float = 10.0) -> None:
         super().__init__(clip)
@@ -157,12 +157,12 @@ class NormalizeReward(Running):
         inner.remember("return", rows, discounted)
         if not inner.env.training:
             return data
-        self.tracked["return",].add(discounted)
+        self._tracked["return",].add(discounted)
         return self.observe(data)
 
     def observe(self, data: Columns) -> Columns:
         if "reward" not in data:
             return data
-        _, std = self.tracked["return",].mean_and_std(data["reward"].device)
+        _, std = self._tracked["return",].mean_and_std(data["reward"].device)
         rewards = {key: data[key] for key in REWARDS if key in data}
         return {**data, **map_leaves(lambda raw: (raw / std).clamp(-self.clip, self.clip).float(), rewards)}

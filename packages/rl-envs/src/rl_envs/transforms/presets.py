@@ -6,7 +6,7 @@ from ..columns import Columns
 from ..transform import Inner, Transform
 from .episodes import EndOfLife
 from .history import FrameStack, MaxPool
-from .images import Grey, Resize
+from .images import Grayscale, Resize
 from .maps import Sign
 from .turns import NoopStart, Repeat
 
@@ -40,7 +40,7 @@ def atari(
     return [
         EveryFrame(),
         *([NoopStart(noops)] if noops else []),
-        Grey(keep_channel=False),
+        Grayscale(keep_channel=False),
         *([MaxPool(2), Repeat(repeat)] if repeat != 1 else []),
         Resize(size),
         *([EndOfLife()] if end_of_life else []),

@@ -26,10 +26,10 @@ class GoalDistance(Replayable):
     def __init__(self, goal: Tensor | Key, key: Key = "observation", progress: bool = False) -> None:
         super().__init__()
         self.goal, self.key, self.progress = goal, key, progress
-        self.needs = (key,) if isinstance(goal, Tensor) else (key, goal)
+        self._needs = (key,) if isinstance(goal, Tensor) else (key, goal)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        for key in self.needs:
+        for key in self._needs:
             state_spec_at(specs, key)
         self._distance(example(specs.state))
         return with_spec(specs, "reward", Unbounded(), state=False)
@@ -45,7 +45,7 @@ class GoalDistance(Replayable):
         inner.remember("distance", rows, after)
         return {**data, "reward": before - after if self.progress else -after}
 
-    def replay(self, steps: Columns) -> Columns:
+    def _replay(self, steps: Columns) -> Columns:
         after = self._distance(steps["next"])
         return assign(steps, ("next", "reward"), self._distance(steps) - after if self.progress else -after)
 
@@ -61,17 +61,17 @@ class GoalDistance(Replayable):
 
 
 class KLPenalty(Replayable):
-    """Subtracts `coefficient` times `log_prob - reference(state)` from the reward, and records that as `kl`.
+    """Subtracts `coef` times `log_prob - reference(state)` from the reward, and records that as `kl`.
 
     `reference` takes the state with the policy's action and gives that action's log-probability `[env]`, so
     this transform belongs after those that change either. An env in evaluation gives raw rewards.
     """
 
-    needs = ("log_prob", "action", "reward")
+    _needs = ("log_prob", "action", "reward")
 
-    def __init__(self, reference: Callable[[TensorDictBase], Tensor], coefficient: float = 0.1) -> None:
+    def __init__(self, reference: Callable[[TensorDictBase], Tensor], coef: float = 0.1) -> None:
         super().__init__()
-        self.reference, self.coefficient = Frozen(reference), coefficient
+        self._reference, self.coef = Frozen(reference), coef
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         if specs.reward.ndim:
@@ -82,21 +82,21 @@ class KLPenalty(Replayable):
         kl = self._estimate(inputs) if inner.env.training else torch.zeros(len(rows), device=rows.device)
         return self._penalized(inner.step(inputs, rows), kl)
 
-    def replay(self, steps: Columns) -> Columns:
+    def _replay(self, steps: Columns) -> Columns:
         return {**steps, "next": self._penalized(steps["next"], self._estimate(steps))}
 
     def _estimate(self, inputs: Columns) -> Tensor:
         if "log_prob" not in inputs:
             raise ValueError("KLPenalty needs a policy that writes 'log_prob'.")
         own = inputs["log_prob"].detach()
-        reference = self.reference(wrapped(inputs, len(own)), own.device)
+        reference = self._reference(wrapped(inputs, len(own)), own.device)
         if own.ndim != 1 or reference.shape != own.shape:
             shapes = f"{list(own.shape)} and {list(reference.shape)}"
             raise ValueError(f"'log_prob' and the reference must give one number for each env, not {shapes}.")
         return (own - reference).float()
 
     def _penalized(self, data: Columns, kl: Tensor) -> Columns:
-        return {**data, "reward": data["reward"] - self.coefficient * kl, "kl": kl}
+        return {**data, "reward": data["reward"] - self.coef * kl, "kl": kl}
 
 
 class TargetReturn(Live):

@@ -99,7 +99,7 @@ class Skip(Live):
 class Opening(Live):
     """Plays the first steps of each episode, unseen. If that ends the episode, it starts another."""
 
-    def open(self, inner: Inner, data: Columns, rows: Tensor) -> Columns:
+    def _open(self, inner: Inner, data: Columns, rows: Tensor) -> Columns:
         """Goes on from `data`, which is a first state in the form of a step's result."""
         raise NotImplementedError
 
@@ -116,7 +116,7 @@ class Opening(Live):
 
     def _attempt(self, inner: Inner, rows: Tensor) -> tuple[Columns, Tensor]:
         blank = from_tensordict(inner.specs.step.exclude(*inner.specs.state).zero((len(rows),)))
-        data = self.open(inner, {**blank, **inner.reset(rows)}, rows)
+        data = self._open(inner, {**blank, **inner.reset(rows)}, rows)
         ended = (data["terminated"] | data["truncated"]).nonzero()[:, 0]
         return {key: data[key] for key in inner.specs.state}, ended
 
@@ -134,7 +134,7 @@ class NoopStart(Opening):
             raise ValueError(f"Zeros are no action of this env, so NoopStart needs action=. {reason}")
         return specs
 
-    def open(self, inner: Inner, data: Columns, rows: Tensor) -> Columns:
+    def _open(self, inner: Inner, data: Columns, rows: Tensor) -> Columns:
         noop = from_tensordict(self._noop(inner.specs))
         inputs = {"action": map_leaves(lambda leaf: leaf.expand(len(rows), *leaf.shape), noop)}
         last = torch.randint(self.max_steps, rows.shape, generator=inner.env.generator, device=rows.device)
@@ -177,12 +177,12 @@ class Opponent(Opening):
         return {key: value for key, value in super().reset(inner, rows).items() if key != "player"}
 
     def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
-        data = dict(self.open(inner, inner.step(inputs, rows), rows))
+        data = dict(self._open(inner, inner.step(inputs, rows), rows))
         del data["player"]
         data["reward"] = data.pop("agent_reward").gather(1, inner.recall("seat", rows)[:, None])[:, 0]
         return data
 
-    def open(self, inner: Inner, data: Columns, rows: Tensor) -> Columns:
+    def _open(self, inner: Inner, data: Columns, rows: Tensor) -> Columns:
         for _ in range(TURN_LIMIT):
             theirs = (data["player"] != inner.recall("seat", rows)) & ~(
                 data["terminated"] | data["truncated"]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rl_envs import Env
 from rl_envs.columns import Columns, from_tensordict, leaves, lookup, map_leaves, to_tensordict
-from rl_envs.transforms import Grey, Resize
+from rl_envs.transforms import Grayscale, Resize
 
 from ..errors import RunError
 from ..offline.history import SPENT
@@ -28,7 +28,7 @@ class Portable(nn.Module):
         """`first` is a step that `policy` took in `env`."""
         super().__init__()
         self.policy, self._atari = policy, atari
-        self._screen_steps = [step.observe for step in env.transforms if isinstance(step, Grey | Resize)]
+        self._screen_steps = [step.observe for step in env.transforms if isinstance(step, Grayscale | Resize)]
         state = first.select(*env.state_spec, "is_init").exclude(SCREENS)
         self._keys = [key for key in env.state_spec if key != SCREENS and _is_read(policy, state, key)]
         self._observation_starts = {} if atari else _starts(env.observation_spec)

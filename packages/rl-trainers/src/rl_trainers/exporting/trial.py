@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rl_envs import Env
 from rl_envs.columns import Columns, from_tensordict
-from rl_envs.transforms import FrameStack, Grey
+from rl_envs.transforms import FrameStack, Grayscale
 
 from ..agent import Agent
 from ..errors import RunError
@@ -33,8 +33,8 @@ def play(agent: Agent, policy: nn.Module) -> tuple[Env, TensorDict]:
 def _show_screens(env: Env) -> None:
     """Builds the chain of transforms again, with one more that sees the screens before they are touched."""
     chain = env.transforms
-    place = max(place for place, step in enumerate(chain) if isinstance(step, Grey))
-    env.transforms, env.inner_specs, env.specs = [], [], env.simulator_specs
+    place = max(place for place, step in enumerate(chain) if isinstance(step, Grayscale))
+    env.transforms, env._inner_specs, env.specs = [], [], env.simulator_specs
     env.append(*chain[:place], FrameStack(2, out=SCREENS), *chain[place:])
 
 
