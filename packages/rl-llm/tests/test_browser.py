@@ -52,7 +52,7 @@ def site(other):
 
 @pytest.fixture(scope="module")
 def browser(site):
-    return Browser([site.removeprefix("http://")], seconds=60)
+    return Browser([site.removeprefix("http://")], timeout=60)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_a_host_off_the_list_gets_no_connection(toolbox, site, other, tmp_path):
 @pytest.mark.heavy
 def test_a_host_without_a_port_allows_its_ports_and_no_other_name(site):
     named = site.replace("127.0.0.1", "localhost")
-    with Toolbox([Browser(["localhost"], seconds=60)]) as toolbox, toolbox.session() as session:
+    with Toolbox([Browser(["localhost"], timeout=60)]) as toolbox, toolbox.session() as session:
         assert "Shop" in do(session, "open", url=named)
         assert "not allowed" in do(session, "open", url=f"{named}/redirect")
 
@@ -114,7 +114,7 @@ def test_episodes_share_no_cookies(toolbox, site):
 def test_a_page_that_never_loads_is_a_message(toolbox, browser, site, monkeypatch):
     with toolbox.session() as session:
         with monkeypatch.context() as patch:
-            patch.setattr(browser, "seconds", 1)
+            patch.setattr(browser, "timeout", 1)
             assert do(session, "open", url=f"{site}/stuck") == "Error: The page was closed after 1 seconds."
         assert "Shop" in do(session, "open", url=site)
 

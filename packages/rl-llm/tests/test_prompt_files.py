@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from small_chats import learned, small_chat, turns
 
-from rl_llm.conversations import hold_out, read_demonstrations, read_preferences
+from rl_llm.conversations import read_demonstrations, read_preferences
+from rl_llm.conversations.splits import hold_out
 from rl_llm.tasks import TaskConfig, make_task, read_prompts
 
 ROWS = [{"prompt": 'Say "é",\ntwice', "answer": "1"}, {"prompt": "B", "answer": "2"}]

@@ -83,7 +83,7 @@ def test_the_tree_holds_each_prefix_once_and_shows_a_token_only_its_past(sequenc
 @given(ragged, st.integers(1, 20), st.booleans())
 def test_micro_batches_hold_each_row_once_within_the_limit(sequences, limit, shared):
     mask = pad([[True] * len(row) for row in sequences], torch.bool)
-    parts = micro_batches(pad(sequences), mask, limit, shared=shared)
+    parts = micro_batches(pad(sequences), mask, limit, share_prefixes=shared)
     assert sorted(row for part in parts for row in part) == list(range(len(sequences)))
     for rows in ([sequences[row] for row in part] for part in parts if len(part) > 1):
         assert (len(PrefixTree(rows).tokens) if shared else len(rows) * max(map(len, rows))) <= limit

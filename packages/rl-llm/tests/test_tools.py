@@ -108,7 +108,7 @@ def test_python_survives_breaking_each_limit(isolate):
         assert "for printing more than 10000 bytes" in run("while True: print('x' * 99)")
         assert run("import os; os._exit(1)") == "Error: The interpreter exited. Its variables are lost."
         assert run("1 + 1") == "2"
-    with interpreter(isolate=isolate, seconds=1) as run:
+    with interpreter(isolate=isolate, timeout=1) as run:
         result = run("print('so far'); import time; time.sleep(60)")
         assert result == "Error: The interpreter was stopped after 1 seconds. Its variables are lost.\nso far"
 
@@ -176,7 +176,7 @@ else:
 
 
 def test_mcp_server_started_by_command():
-    with Toolbox([MCP([sys.executable, "-c", SERVER], seconds=2)]) as toolbox, toolbox.session() as session:
+    with Toolbox([MCP([sys.executable, "-c", SERVER], timeout=2)]) as toolbox, toolbox.session() as session:
         assert toolbox.schemas[0]["description"] == "Divides."
         assert call(session, "divide", a=1, name=0).startswith("Error: ")
         assert "timed out" in call(session, "wait").lower()

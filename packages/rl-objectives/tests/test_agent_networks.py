@@ -117,7 +117,7 @@ def reference(loss, batch):
             output[action] if on else 0.0 for output, action, on in zip(outputs, actions, here, strict=True)
         ]
         seen = [step["observation", g][row] * on for (_, g, row), on in zip(agents, here, strict=True)]
-        return mixed(mixer, own, step["global_state"] if loss.state_key else torch.cat(seen))
+        return mixed(mixer, own, step["global_state"] if loss._state_key else torch.cat(seen))
 
     total = 0
     for step in batch[batch["mask"]]:

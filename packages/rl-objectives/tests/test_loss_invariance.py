@@ -29,7 +29,7 @@ OFF_POLICY = [name for name in CASES if name not in [*ON_POLICY, *IMITATION, "rn
 TWO_TERMS = [
     name
     for name in CASES
-    if issubclass(CASES[name][0], losses.ActorCriticLoss) and name not in ("reinforce", "fqe")
+    if issubclass(CASES[name][0], losses.base.ActorCriticLoss) and name not in ("reinforce", "fqe")
 ]
 MASK = torch.tensor([[True, True, True], [True, False, False], [True, True, False]])
 

@@ -1,8 +1,6 @@
-"""Post-training of language models: models, log-probabilities and token-level losses.
+"""Post-training of language models: models, log-probabilities and token-level losses."""
 
-The subpackages are `conversations`, `engines`, `tasks` and `tools`.
-"""
-
+from . import conversations, engines, tasks, tools
 from .losses import PolicyLoss, dpo_loss, kl_estimate, minor_sft_loss, preference_loss, sft_loss
 from .masks import pad, padding_mask
 from .models import add_lora, load_model, load_tokenizer, merged_weights
@@ -15,7 +13,9 @@ __all__ = [
     "PolicyLoss",
     "ValueHead",
     "add_lora",
+    "conversations",
     "dpo_loss",
+    "engines",
     "hidden_states",
     "ilql_loss",
     "kl_estimate",
@@ -30,6 +30,8 @@ __all__ = [
     "preference_loss",
     "sequence_log_probs",
     "sft_loss",
+    "tasks",
     "token_gae",
+    "tools",
     "value_loss",
 ]

@@ -53,10 +53,12 @@ class PrefixTree:
         return (nodes <= nodes[:, None]) & (nodes[:, None] < torch.tensor(self._ends, device=device))
 
 
-def micro_batches(tokens: Tensor, mask: Tensor, limit: int, *, shared: bool = True) -> list[list[int]]:
+def micro_batches(
+    tokens: Tensor, mask: Tensor, limit: int, *, share_prefixes: bool = True
+) -> list[list[int]]:
     """Indices into the first dimension, in lists that each cost the model at most `limit` tokens.
 
-    Rows with a common prefix are put together, and it counts once if `shared`; otherwise padding counts.
+    Rows with a common prefix are put together, and it counts once with `share_prefixes`; else padding counts.
     A row over the limit stands alone. A row with nothing masked is left out.
     """
     if not len(tokens):
@@ -71,7 +73,7 @@ def micro_batches(tokens: Tensor, mask: Tensor, limit: int, *, shared: bool = Tr
         if parts:
             longest = max(longest, width)
             used += _new_tokens(rows[parts[-1][-1]][-1], row)
-            if (used if shared else (len(parts[-1]) + 1) * each * longest) <= limit:
+            if (used if share_prefixes else (len(parts[-1]) + 1) * each * longest) <= limit:
                 parts[-1].append(index)
                 continue
         parts.append([index])

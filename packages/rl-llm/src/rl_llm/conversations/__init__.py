@@ -4,7 +4,6 @@ from .calls import ToolCall, parse_calls
 from .chat import Chat, Encoded
 from .examples import read_demonstrations, read_preferences
 from .messages import History, Message
-from .rows import hold_out, read_rows
 
 __all__ = [
     "Chat",
@@ -12,9 +11,7 @@ __all__ = [
     "History",
     "Message",
     "ToolCall",
-    "hold_out",
     "parse_calls",
     "read_demonstrations",
     "read_preferences",
-    "read_rows",
 ]

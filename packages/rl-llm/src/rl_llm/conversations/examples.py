@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import located
 from .chat import Chat, Encoded
 from .messages import Message, as_messages
-from .rows import Row, Source, located, read_rows
+from .rows import Row, Source, read_rows
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
 CONVERSATION_COLUMNS = ("messages", "conversations")

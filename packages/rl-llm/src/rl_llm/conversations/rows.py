@@ -1,38 +1,18 @@
 """Rows of JSONL, JSON, CSV and Parquet files and of hub datasets, each knowing where it came from."""
 
 import csv
-import hashlib
-import importlib
 import json
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from ..errors import located, require
+
 Source = str | os.PathLike[str]
 _Found = Iterator[tuple[str, Any]]
-
-
-def require(module: str, package: str | None = None) -> ModuleType:
-    """Imports an optional dependency, or says how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"This needs {module}: pip install {package or module}") from error
-
-
-@contextmanager
-def located(origin: str) -> Iterator[None]:
-    """Puts `origin` before the message of a ValueError."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{origin}: {error}") from error
 
 
 def is_empty(value: Any) -> bool:
@@ -80,26 +60,6 @@ def read_rows(source: Source, columns: Mapping[str, str] | None = None) -> list[
     if not rows:
         raise ValueError(f"{source} has no rows.")
     return rows
-
-
-def hold_out(
-    items: Sequence[T], size: float, *, key: Callable[[T], Any] = repr, seed: int = 0
-) -> tuple[list[T], list[T]]:
-    """Splits `items` into those to train on and at most `size` (a count, or a fraction below 1) others.
-
-    Items with equal keys stay on one side, and the choice does not depend on the order of the items.
-    """
-    if size < 0:
-        raise ValueError(f"Found {size} items to hold out, but it cannot be negative.")
-    room = int(size * len(items) if size < 1 else size)
-    groups = defaultdict(list)
-    for index, item in enumerate(items):
-        groups[hashlib.sha256(f"{seed} {key(item)!r}".encode()).digest()].append(index)
-    held: set[int] = set()
-    for digest in sorted(groups)[:-1]:  # one group is always left to train on
-        if len(held) + len(groups[digest]) <= room:
-            held.update(groups[digest])
-    return [x for i, x in enumerate(items) if i not in held], [x for i, x in enumerate(items) if i in held]
 
 
 def _row(data: Any, origin: str, columns: Mapping[str, str]) -> Row:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..conversations.rows import require
+from ..errors import require
 from .engine import Draw, Engine, Sampling, Weights
 from .weight_sync import WeightBroadcast, WeightFiles
 

@@ -71,7 +71,7 @@ class TransformersEngine(Engine):
         mask, scores = mask.to(tokens.device), torch.zeros(tokens.shape, device=tokens.device)
         shared = shares_prefixes(self.model, tokens.shape[1])
         with self._autocast():
-            for part in micro_batches(tokens, mask, _SCORED_AT_ONCE, shared=shared):
+            for part in micro_batches(tokens, mask, _SCORED_AT_ONCE, share_prefixes=shared):
                 scores[part] = sequence_log_probs(self.model, tokens[part], mask[part]).float()
         return [row[wanted].tolist() for row, wanted in zip(scores, mask, strict=True)]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..conversations.rows import require
+from ..errors import require
 from ..models import load_tokenizer
 from .engine import Draw, Engine, Sampling, Weights
 

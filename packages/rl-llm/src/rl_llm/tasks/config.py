@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..conversations import hold_out, read_rows
 from ..conversations.examples import prompt_in
 from ..conversations.messages import text_of
-from ..conversations.rows import located, require
+from ..conversations.rows import read_rows
+from ..conversations.splits import hold_out
+from ..errors import located, require
 from ..tools import MCP, Browser, Python, Toolbox
 from .answers import as_number, exact, number
 from .generated import arithmetic, countdown
@@ -57,7 +58,7 @@ class TaskConfig:
     tools: tuple[str, ...] = ()
     """Any of python, browser:HOST[,HOST], mcp:COMMAND, mcp:URL and file.py:function."""
     tool_options: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Options for python, browser or mcp: {"python": {"seconds": 5}}."""
+    """Options for python, browser or mcp: {"python": {"timeout": 5}}."""
     tool_format: str = "json"
     """The form of call that the model is shown: json or xml."""
     max_turns: int = 8

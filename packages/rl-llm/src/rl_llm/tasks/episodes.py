@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from ..conversations import Chat, Encoded, Message
 from ..conversations.messages import as_messages
-from ..conversations.rows import located
+from ..errors import located
 from .rewards import checked_score, describe
 from .task import Prompt, Task, require_room
 
@@ -90,7 +90,7 @@ class _Player:
             observation, _ = self.env.reset(seed=prompt.data.get("seed"))
             messages = messages + _observed(observation)
             self.extras["info"] = {}
-        self.episode = Episode([], [], prompt=prompt, messages=task.opening(messages))
+        self.episode = Episode([], [], prompt=prompt, messages=task._opening(messages))
 
     def append(self, tokens: Sequence[int], log_probs: Sequence[float] | None = None) -> None:
         self.episode.tokens += tokens
@@ -174,7 +174,7 @@ def _respond(task: Task, players: list[_Player], room: float) -> list[_Player]:
 def _score(task: Task, players: list[_Player]) -> None:
     episodes = [player.episode for player in players]
     rows = [{**player.episode.prompt.data, **player.extras} for player in players]
-    scores = task.scorer([e.messages for e in episodes], rows) if task.scorer else [(0.0, None)] * len(rows)
+    scores = task._scorer([e.messages for e in episodes], rows) if task._scorer else [(0.0, None)] * len(rows)
     for player, (reward, error) in zip(players, scores, strict=True):
         player.episode.reward = None if reward is None else reward + player.env_return
         player.episode.error = error

@@ -28,19 +28,23 @@ class KLController:
             # A batch larger than the horizon must not flip the sign.
             self.coef *= 1 + error * min(samples / self.horizon, 1)
 
-    def penalize(self, rewards: Tensor, log_probs: Tensor, reference: Tensor, mask: Tensor) -> Tensor:
+    def penalize(
+        self, rewards: Tensor, log_probs: Tensor, reference_log_probs: Tensor, mask: Tensor
+    ) -> Tensor:
         """Rewards per token: `-coef` times the log-ratio, plus `rewards` at each row's last masked token."""
-        if not (log_probs.shape == reference.shape == mask.shape and rewards.shape == mask.shape[:-1]):
-            shapes = [list(each.shape) for each in (rewards, log_probs, reference, mask)]
+        if not (
+            log_probs.shape == reference_log_probs.shape == mask.shape and rewards.shape == mask.shape[:-1]
+        ):
+            shapes = [list(each.shape) for each in (rewards, log_probs, reference_log_probs, mask)]
             raise ValueError(f"Found the shapes {shapes}, but need [n], and [n, token] for the others.")
         mask = mask.bool()
-        penalty = torch.where(mask, self.coef * (log_probs - reference).detach(), 0.0)
+        penalty = torch.where(mask, self.coef * (log_probs - reference_log_probs).detach(), 0.0)
         return torch.where(last_token(mask), rewards.unsqueeze(-1), 0.0) - penalty
 
     def state_dict(self) -> dict[str, float]:
         """The weight reached so far."""
         return {"coef": self.coef}
 
-    def load_state_dict(self, state: dict[str, float]) -> None:
+    def load_state_dict(self, saved: dict[str, float]) -> None:
         """Goes on from `state_dict()`."""
-        self.coef = state["coef"]
+        self.coef = saved["coef"]

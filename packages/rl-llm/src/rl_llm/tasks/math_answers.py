@@ -40,6 +40,6 @@ def verifier() -> Interpreter:
     """The one process, which starts on first use."""
     if find_spec("math_verify") is None:
         raise ModuleNotFoundError("This needs math_verify: pip install math-verify")
-    interpreter = Interpreter(Python(seconds=60, isolate=False))
+    interpreter = Interpreter(Python(timeout=60, isolate=False))
     atexit.register(interpreter.close)
     return interpreter

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..conversations import Chat, Message
-from ..conversations.rows import require
+from ..errors import require
 
 
 class RewardModel:

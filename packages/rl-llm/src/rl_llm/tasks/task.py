@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from ..conversations import Chat, Encoded, Message
 from ..conversations.messages import as_messages, text_of
-from ..conversations.rows import is_empty, located
+from ..conversations.rows import is_empty
+from ..errors import located
 from ..tools import Toolbox
 from .rewards import Reward
 
@@ -62,18 +63,18 @@ class Task:
             )
         if self.rethink and self.env is not None:
             raise ValueError("An env answers every reply itself, so rethink must be 0.")
-        self.scorer = None if self.reward is None else Reward(self.reward)
-        if self.scorer is not None:
+        self._scorer = None if self.reward is None else Reward(self.reward)
+        if self._scorer is not None:
             for prompt in (*self.train, *self.held_out):
                 with located(prompt.origin):
-                    self.scorer.check(prompt.data if self.env is None else {**prompt.data, "info": {}})
+                    self._scorer.check(prompt.data if self.env is None else {**prompt.data, "info": {}})
 
     def batch(self, start: int, count: int, seed: int = 0) -> list[Prompt]:
         """Prompts `start` to `start + count` of an endless order, shuffled anew for each pass."""
         places = (divmod(index, len(self.train)) for index in range(start, start + count))
         return [self.train[_order(len(self.train), seed, epoch)[index]] for epoch, index in places]
 
-    def opening(self, messages: Sequence[Message]) -> list[Message]:
+    def _opening(self, messages: Sequence[Message]) -> list[Message]:
         """`messages` under one system message that holds the task's, their own and the list of tools."""
         own = [text_of(each) for each in messages[:1] if each["role"] == "system"]
         texts = [self.system_prompt, *own, self.tools.instructions() if self.tools else None]
@@ -85,7 +86,7 @@ class Task:
         for prompt in (*self.train, *self.held_out):
             if prompt.messages:
                 with located(prompt.origin):
-                    require_room(chat.prompt(self.opening(prompt.messages)), max_length, max_new_tokens)
+                    require_room(chat.prompt(self._opening(prompt.messages)), max_length, max_new_tokens)
 
     def demonstrations(self, chat: Chat, prompts: Sequence[Prompt]) -> list[Encoded]:
         """Each prompt followed by its `solution`, or else its `answer`."""
@@ -93,13 +94,13 @@ class Task:
 
     def preferences(self, chat: Chat, prompts: Sequence[Prompt]) -> list[tuple[Encoded, Encoded]]:
         """Each prompt with its own solution, and with another's that earns less. Some may have none."""
-        if self.scorer is None:
+        if self._scorer is None:
             raise ValueError("Preferences need a task with a reward function.")
         solutions, generator, pairs = [_solution(prompt) for prompt in prompts], random.Random(0), []
         for prompt, right in zip(prompts, solutions, strict=True):
             others = generator.sample(solutions, min(8, len(solutions)))
             replies = [prompt.messages + as_messages(each, "assistant") for each in (right, *others)]
-            scores = self.scorer(replies, [{**prompt.data, "prompt": prompt.text}] * len(replies))
+            scores = self._scorer(replies, [{**prompt.data, "prompt": prompt.text}] * len(replies))
             best, *rewards = (reward for reward, _ in scores)
             for wrong, reward in zip(others, rewards, strict=True):
                 if best is not None and reward is not None and reward < best:
@@ -119,7 +120,7 @@ class Task:
         self.close()
 
     def _answered(self, chat: Chat, prompt: Prompt, reply: str) -> Encoded:
-        opening = self.opening(prompt.messages)
+        opening = self._opening(prompt.messages)
         with located(prompt.origin):
             return chat.encode(opening + as_messages(reply, "assistant"), start=len(opening))
 

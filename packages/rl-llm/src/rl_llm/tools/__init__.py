@@ -3,6 +3,6 @@
 from .browser import Browser
 from .mcp import MCP
 from .python import Python
-from .toolbox import Tool, Toolbox, ToolError
+from .toolbox import Session, Tool, Toolbox, ToolError, ToolSource
 
-__all__ = ["MCP", "Browser", "Python", "Tool", "ToolError", "Toolbox"]
+__all__ = ["MCP", "Browser", "Python", "Session", "Tool", "ToolError", "ToolSource", "Toolbox"]

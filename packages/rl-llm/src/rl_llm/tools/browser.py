@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..conversations.rows import require
+from ..errors import require
 from .toolbox import Tool, ToolError, object_schema
 
 _NAME = r"[a-z0-9_-]+(\.[a-z0-9_-]+)*"
@@ -50,14 +50,14 @@ class Browser:
     page and cookies. `executable` defaults to the Chromium on PATH, and else to Playwright's own.
     """
 
-    def __init__(self, hosts: Sequence[str], *, seconds: float = 20.0, executable: str | None = None) -> None:
+    def __init__(self, hosts: Sequence[str], *, timeout: float = 20.0, executable: str | None = None) -> None:
         self.hosts = [host.strip().lower() for host in ([hosts] if isinstance(hosts, str) else hosts)]
         if not self.hosts or not all(map(_HOST.fullmatch, self.hosts)):
             raise ValueError(
                 f"Found the hosts {self.hosts}, but need some such as example.org, *.example.org or "
                 "127.0.0.1:8000, without a scheme or path."
             )
-        self.seconds = seconds
+        self.timeout = timeout
         self._executable = executable or shutil.which("chromium") or shutil.which("chromium-browser")
         self._stack = ExitStack()
 
@@ -138,11 +138,11 @@ class _Tab:
             self._page.on("request", self._note)
         self._destination = ""
         try:
-            with anyio.fail_after(self._browser.seconds):
+            with anyio.fail_after(self._browser.timeout):
                 return await action()
         except TimeoutError:
             await self.close()  # its script may never end
-            raise ToolError(f"The page was closed after {self._browser.seconds:g} seconds.") from None
+            raise ToolError(f"The page was closed after {self._browser.timeout:g} seconds.") from None
         except Error as error:
             await self.close()  # or the error page that is still loading would interrupt the next address
             self._require_allowed(self._destination)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from ..conversations.rows import require
+from ..errors import require
 from .toolbox import Tool, ToolError
 
 
@@ -15,7 +15,7 @@ class MCP:
     """A server at an http(s) URL, or a command to start and talk to over its standard streams.
 
     All episodes share the one connection, and so any state that the server keeps. `only` names the tools
-    to offer, `env` is added to a command's environment, and a call may take `seconds`.
+    to offer, `env` is added to a command's environment, and a call may take `timeout` seconds.
     """
 
     def __init__(
@@ -24,11 +24,11 @@ class MCP:
         *,
         only: Sequence[str] | None = None,
         env: Mapping[str, str] | None = None,
-        seconds: float = 30.0,
+        timeout: float = 30.0,
     ) -> None:
         if not server:
             raise ValueError("An MCP server needs a URL or a command.")
-        self._server, self._only, self._env, self._seconds = server, only, env, seconds
+        self._server, self._only, self._env, self._timeout = server, only, env, timeout
         self._stack = ExitStack()
         self._tools: list[Tool] = []
 
@@ -61,7 +61,7 @@ class MCP:
         self._stack.close()
 
     def _client(self, sdk: Any) -> Any:
-        server, seconds = self._server, max(self._seconds, 60)  # starting may take longer than a call
+        server, seconds = self._server, max(self._timeout, 60)  # starting may take longer than a call
         if isinstance(server, str) and server.startswith(("http://", "https://")):
             return sdk.Client(server, read_timeout_seconds=seconds, keep_open_on_network_error=True)
         command, *arguments = shlex.split(server) if isinstance(server, str) else server
@@ -77,7 +77,7 @@ class MCP:
         return tools
 
     def _call(self, name: str, /, **arguments: Any) -> str:
-        result = self._portal.call(self._connection.call_tool, name, arguments, self._seconds)
+        result = self._portal.call(self._connection.call_tool, name, arguments, self._timeout)
         text = "\n".join(map(_text, result.content))
         if result.is_error:
             raise ToolError(text)

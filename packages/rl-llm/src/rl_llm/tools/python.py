@@ -25,8 +25,8 @@ _SYSTEM_PATHS = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alt
 class Python:
     """The `python` tool, for Linux. Each episode that calls it gets its own process and scratch folder."""
 
-    seconds: float = 10.0
-    """The time that one call may take."""
+    timeout: float = 10.0
+    """The seconds that one call may take."""
     memory_mb: int = 2048
     """The address space of each process, and the size of each file."""
     output_bytes: int = 1_000_000
@@ -35,7 +35,7 @@ class Python:
     """Whether to run under bubblewrap, without the network or the user's files. None: if it is installed."""
 
     def __post_init__(self) -> None:
-        if min(self.seconds, self.memory_mb, self.output_bytes) <= 0:
+        if min(self.timeout, self.memory_mb, self.output_bytes) <= 0:
             raise ValueError(f"Found {self}, but the limits must be positive.")
         if self.isolate and not shutil.which("bwrap"):
             raise RuntimeError("isolate=True needs bubblewrap: apt install bubblewrap")
@@ -75,7 +75,7 @@ class Interpreter:
             self._start()
         with suppress(OSError):  # a process that has died is noticed below
             self._control.sendall(json.dumps(code).encode() + b"\n")
-        output, failure = self._wait(self._limits.seconds)
+        output, failure = self._wait(self._limits.timeout)
         if failure:
             self._stop()
             raise ToolError(f"The interpreter {failure}. Its variables are lost.\n{output}".rstrip())
@@ -103,9 +103,9 @@ class Interpreter:
         source = resources.files(__package__).joinpath("python_worker.py").read_text(encoding="utf-8")
         self._running = stack = ExitStack()
         self._control, theirs = socket.socketpair()
-        stack.enter_context(self._control).settimeout(limits.seconds)
+        stack.enter_context(self._control).settimeout(limits.timeout)
         with theirs:
-            numbers = (theirs.fileno(), limits.memory_mb * 2**20, math.ceil(limits.seconds) + 5)
+            numbers = (theirs.fileno(), limits.memory_mb * 2**20, math.ceil(limits.timeout) + 5)
             command = [sys.executable, "-I", "-u", "-X", "utf8", "-c", source, *map(str, numbers)]
             process = subprocess.Popen(
                 _bubblewrap(self._scratch.name, home) + command if limits.isolated else command,

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from ..conversations.calls import CALL_EXAMPLES, ToolCall, parse_calls
 from ..conversations.messages import Message
-from ..conversations.rows import require
+from ..errors import require
 
 
 class ToolError(Exception):

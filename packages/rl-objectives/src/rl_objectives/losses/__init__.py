@@ -2,7 +2,7 @@
 
 from .alphazero import AlphaZeroLoss
 from .bandit import BanditLoss
-from .base import ActorCriticLoss, Loss, LossOutput
+from .base import Loss, LossOutput
 from .conservative import CQLLoss, DiscreteCQLLoss
 from .crossq import CrossQLoss
 from .curiosity import RNDLoss
@@ -18,7 +18,6 @@ from .steps import Keys
 
 __all__ = [
     "A2CLoss",
-    "ActorCriticLoss",
     "AlphaZeroLoss",
     "BCLoss",
     "BanditLoss",

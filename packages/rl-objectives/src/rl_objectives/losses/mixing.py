@@ -34,16 +34,16 @@ class MixedQLoss(DQNLoss):
         **options: Any,
     ) -> None:
         super().__init__(nn.ModuleList(networks.values()), **options)
-        self.groups, self.state_key, self.present_key = list(networks), state, present
+        self.groups, self._state_key, self._present_key = list(networks), state, present
         self.mixer, self.target_mixer = mixer, Target(mixer)
 
     def forward(self, batch: TensorDictBase) -> LossOutput:
         steps = Steps(batch, self.keys)
-        present = self._present(steps, self.present_key)
+        present = self._present(steps, self._present_key)
         observations, actions = self._own(steps.observation(), present), self._own(steps.action(), present)
         outputs = self._outputs(steps, self.network, observations)
         chosen = [self._index(action, output) for action, output in zip(actions, outputs, strict=True)]
-        state = self._state(steps, self.state_key, observations)
+        state = self._state(steps, self._state_key, observations)
         taken = self._mix(self.mixer, outputs, chosen, present, state)
         with torch.no_grad():
             following = self._next_value(steps)
@@ -52,7 +52,7 @@ class MixedQLoss(DQNLoss):
 
     def _next_value(self, steps: Steps) -> Tensor:
         """The mixer rises with each value, so the team's best action is each agent's own best."""
-        present = self._present(steps, ("next", self.present_key))
+        present = self._present(steps, ("next", self._present_key))
         lagging = self._own(steps.critic_observation(following=True), present)
         judges = scores = self._outputs(steps, self.target_network.module, lagging)
         if self.double_q:
@@ -62,7 +62,7 @@ class MixedQLoss(DQNLoss):
             greedy(judge, None if masks is None else masks.get(group, None))
             for group, judge in zip(self.groups, judges, strict=True)
         ]
-        state = self._state(steps, self.state_key and ("next", self.state_key), lagging)
+        state = self._state(steps, self._state_key and ("next", self._state_key), lagging)
         return self._mix(self.target_mixer, scores, best, present, state)
 
     def _present(self, steps: Steps, key: Any) -> list[Tensor | None]:

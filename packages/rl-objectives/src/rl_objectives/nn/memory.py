@@ -56,7 +56,8 @@ class _Recurrent(Memory):
 
     def _cuts(self, is_init: Tensor) -> list[int]:
         time = is_init.shape[1]
-        if time == 1 or torch.compiler.is_compiling():
+        # Asking a GPU for the resets would wait for it, which only a long sequence repays.
+        if time == 1 or torch.compiler.is_compiling() or (time <= 128 and not is_init.is_cpu):
             return list(range(1, time))
         return [t for t, reset in enumerate(is_init.any(0).tolist()) if reset and t]
 
