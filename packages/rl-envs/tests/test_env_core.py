@@ -1,56 +1,14 @@
 import json
-from dataclasses import replace
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
-from counting_simulators import SPECS, CountingEnv, CountingGym
-from gymnasium import spaces
+from counting_simulators import CountingEnv, CountingGym
 from tensordict import TensorDict
+from walk_env import Total, Walk, same
 
-from rl_envs import EnvSpecs, TensorEnv, Transform, check_env, make, wrap
-from rl_specs import Bounded, Composite, Unbounded
-
-
-class Walk(TensorEnv):
-    """Moves by the action, with hidden noise in the start."""
-
-    def __init__(self, num_envs=4, device="cpu", max_steps=5):
-        specs = EnvSpecs(Composite(observation=Unbounded((1,))), Bounded(-1.0, 1.0, (1,)))
-        super().__init__(specs, num_envs=num_envs, device=device, max_steps=max_steps)
-
-    def initial(self, count):
-        start = torch.rand(count, 1, generator=self.generator, device=self.device)
-        return {"observation": start, "start": start}
-
-    def transition(self, state, action):
-        place = state["observation"] + action
-        return {**state, "observation": place, "reward": place[:, 0], "terminated": place[:, 0] < -1}
-
-
-class Total(Transform):
-    """Shows the episode's sum of rewards, and counts all steps in a shared buffer."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("steps", torch.zeros((), dtype=torch.float64))
-
-    def transform_specs(self, specs):
-        return replace(specs, state=specs.state | {"total": Unbounded()})
-
-    def statistics(self):
-        return {"steps": self.steps}
-
-    def reset(self, inner, rows):
-        inner.remember("total", rows, torch.zeros(len(rows)))
-        return {**inner.reset(rows), "total": inner.recall("total", rows)}
-
-    def step(self, inner, inputs, rows):
-        data = inner.step(inputs, rows)
-        inner.remember("total", rows, inner.recall("total", rows) + data["reward"])
-        self.steps += len(rows) * inner.env.training
-        return {**data, "total": inner.recall("total", rows)}
+from rl_envs import Transform, make, wrap
 
 
 def counting_policy(env):
@@ -60,10 +18,6 @@ def counting_policy(env):
         return state.set("action", env.action_spec.zero((env.num_envs,)))
 
     return policy
-
-
-def same(left, right):
-    return set(left.keys(True, True)) == set(right.keys(True, True)) and (left == right).all()
 
 
 def through_json(state):
@@ -305,123 +259,3 @@ def test_calls_reach_each_simulator_through_its_wrappers():
     assert env.call("plus", 10) == [10, 11, 12]
     assert env.call("plus", number=1, rows=[2, 0]) == [3, 1]
     assert env.call("_max_episode_steps", rows=[1]) == [9]
-
-
-class Structured(gymnasium.Env):
-    """Echoes its action. Categories start at 5, and only the one at the step's parity is legal."""
-
-    action_space = spaces.Tuple(
-        [spaces.Discrete(2, start=5), spaces.Dict(push=spaces.Box(-1, 1, (2,), float))]
-    )
-    observation_space = spaces.Dict(echo=action_space, bits=spaces.MultiBinary(2))
-
-    def reset(self, *, seed=None, options=None):
-        return {"echo": (5, {"push": np.zeros(2)}), "bits": np.array([0, 1], np.int8)}, {}
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        return {"echo": action, "bits": np.array([1, 0], np.int8)}, 0, False, False, {}
-
-
-@pytest.mark.parametrize(
-    "build", [lambda: make(Structured, 2), lambda: wrap(gymnasium.vector.SyncVectorEnv([Structured] * 2))]
-)
-def test_structured_spaces_are_zero_based_float32_tensors(build):
-    env = build()
-    check_env(env, steps=10)
-    rollout = env.rollout(20)
-    assert same(rollout["next", "observation", "echo"], rollout["action"])
-    assert set(rollout["action", "0"].flatten().tolist()) == {0, 1}
-    assert rollout["action", "1", "push"].dtype == torch.float32
-
-
-@pytest.mark.parametrize("build", [make, lambda id, count: wrap(gymnasium.make_vec(id, count))])
-def test_random_actions_obey_the_mask_from_info(build):
-    env = build("Taxi-v4", 2)
-    rollout = env.rollout(210)
-    assert rollout["action_mask"].gather(-1, rollout["action"][..., None]).all()
-    taxi = gymnasium.make("Taxi-v4").unwrapped
-    for part in (rollout[0, 190:], rollout[1, 190:]["next"]):
-        assert part["action_mask"].tolist() == [
-            taxi.action_mask(int(x)).tolist() for x in part["observation"]
-        ]
-
-
-def test_different_tasks_are_padded_masked_and_labelled():
-    env = make(["CartPole-v1", "Acrobot-v1"], num_envs=4, seed=0)
-    check_env(env, steps=30)
-    rollout = env.rollout(40)
-    assert rollout["task"][:, 0].tolist() == [0, 1, 0, 1]
-    assert rollout["action"].amax(1).tolist() == [1, 2, 1, 2]
-    assert rollout["next", "reward"][:, 0].tolist() == [1, -1, 1, -1]
-    assert rollout["observation"][..., 4:].any(-1).any(-1).tolist() == [False, True, False, True]
-
-
-def test_a_narrower_task_gets_its_own_part_of_a_continuous_action():
-    mixed = make(["Pendulum-v1", "Reacher-v5"], seed=3)
-    rollout = mixed.rollout(5)[0]
-    assert mixed.action_spec.high.tolist() == [2, 1]
-    actions = iter(rollout["action"][:, None, :1])
-    alone = make("Pendulum-v1", seed=3).rollout(5, lambda state: state.set("action", next(actions)))[0]
-    assert torch.equal(rollout["next", "observation"][:, :3], alone["next", "observation"])
-
-
-def faulty(**methods):
-    return type("Faulty", (Walk,), methods)()
-
-
-def changed(**changes):
-    def transition(self, state, action):
-        result = Walk.transition(self, state, action)
-        return {**result, **{key: change(result[key]) for key, change in changes.items()}}
-
-    return faulty(transition=transition)
-
-
-class SharedBuffer(CountingEnv):
-    def _step(self, action, rows):
-        return {**super()._step(action, rows), "observation": self._state}
-
-
-class ResetsAll(Walk):
-    def _reset(self, rows):
-        return {"observation": super()._reset(torch.arange(self.num_envs))["observation"][rows]}
-
-
-class OutOfBounds(CountingEnv):
-    def __init__(self):
-        super().__init__()
-        self.specs = replace(SPECS, state=Composite(observation=Bounded(0.0, 5.0, (3,))))
-
-
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (lambda: changed(reward=lambda x: x[:, None]), r"'reward' as torch.float32 \[4, 1\]"),
-        (lambda: changed(observation=torch.Tensor.double), "'observation' as torch.float64"),
-        (lambda: changed(reward=torch.log), "'reward' is NaN"),
-        (lambda: changed(observation=lambda x: x + torch.rand(len(x), 1)), "one seed differ"),
-        (
-            lambda: faulty(
-                initial=lambda self, n: {"observation": Walk.initial(self, 1)["start"].repeat(n, 1)}
-            ),
-            "all envs get the same",
-        ),
-        (lambda: faulty(_load=lambda self, saved: None), "After load_state_dict"),
-        (SharedBuffer, "'observation' was changed in place"),
-        (ResetsAll, "Resetting env 0 changed"),
-        (OutOfBounds, r"'observation' is outside its spec after a step. Value 6.0"),
-    ],
-)
-def test_check_env_explains_each_fault(build, message):
-    with pytest.raises(ValueError, match=message):
-        check_env(build(), steps=20)
-
-
-@pytest.mark.parametrize("id", [Walk, "CartPole-v1", "Taxi-v4", "Blackjack-v1"])
-def test_check_env_passes_sound_envs_and_leaves_their_statistics(id):
-    env = make(id, 3, transforms=[Total()])
-    check_env(env, steps=30)
-    assert env.training
-    assert env.statistics() == {"0.steps": 0}
-    assert env.rollout(1)["is_init"].all()

@@ -120,10 +120,10 @@ class GymnasiumVector(LockstepEnv):
             state = self._step_workers(rows[ended])
             if seeds is None:
                 if len(rest):
-                    state = map_leaves(lambda *x: np.concatenate(x), state, self._masked_reset(rows[rest]))
+                    state = map_leaves(lambda *x: np.concatenate(x), state, self._reset_by_mask(rows[rest]))
                 return take(state, np.argsort(np.concatenate([ended, rest])))
         if len(rows) < self.num_envs:
-            return self._masked_reset(rows)
+            return self._reset_by_mask(rows)
         if seeds is not None:
             # Other vector envs take one number and count up from it, so neighbouring seeds are moved apart.
             first = self.simulator.reset(seed=seeds if self._stock else derive(seeds[0]) // 2)
@@ -143,7 +143,7 @@ class GymnasiumVector(LockstepEnv):
         self._base._raise_if_errors(successes)  # type: ignore[attr-defined]
         return self._reader.singles([step[0] for step, _ in replies], [step[-1] for step, _ in replies])
 
-    def _masked_reset(self, rows: np.ndarray) -> Columns:
+    def _reset_by_mask(self, rows: np.ndarray) -> Columns:
         mask = put(self._never, rows, ~self._never[rows])
         base: Any = self._base
         # Gymnasium's NumPy CartPole, which `make_vec` picks by default, ignores the mask and resets all.
