@@ -177,3 +177,10 @@ def test_ilql_terms():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("normalizer", [None, 0, torch.tensor(0)])
+def test_value_losses_of_a_batch_without_tokens_are_zero(normalizer):
+    ones, mask = torch.ones(1, 2), torch.zeros(1, 2, dtype=torch.bool)
+    assert value_loss(ones, ones, ones, mask, normalizer=normalizer).loss == 0
+    assert ilql_loss(*[ones[None]] * 3, ones, ones, mask, normalizer=normalizer).loss == 0

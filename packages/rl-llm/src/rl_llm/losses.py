@@ -32,7 +32,8 @@ def _select(mask: Tensor, **tensors: Tensor) -> list[Tensor]:
     return [torch.where(mask.bool(), tensor, 0.0) for tensor in tensors.values()]
 
 
-def _divide(total: Tensor, normalizer: Tensor | float) -> Tensor:
+def normalized(total: Tensor, normalizer: Tensor | float) -> Tensor:
+    """A batch with nothing to count gives 0."""
     return total / (normalizer.clamp(min=1) if isinstance(normalizer, Tensor) else max(normalizer, 1))
 
 
@@ -151,7 +152,7 @@ class PolicyLoss:
 
         def average(term: Tensor) -> Tensor:
             term = torch.where(mask.bool(), term, 0.0)
-            return _divide((term / lengths if self.average == "sequence" else term).sum(), divisor)
+            return normalized((term / lengths if self.average == "sequence" else term).sum(), divisor)
 
         total = average(loss)
         metrics = {name: average(term.detach()) for name, term in terms.items()}
@@ -184,11 +185,11 @@ def sft_loss(
         raise ValueError(f"kl_coef is {kl_coef}, but no reference_log_probs were given.")
     (log_probs,) = _select(mask, log_probs=log_probs)
     tokens = mask.count_nonzero() if normalizer is None else normalizer
-    loss = _divide(-log_probs.sum(), tokens)
+    loss = normalized(-log_probs.sum(), tokens)
     metrics = {"sft_loss": loss.detach()}
     if reference_log_probs is not None:
         (reference,) = _select(mask, reference_log_probs=reference_log_probs)
-        kl = _divide(kl_estimate(log_probs, reference).sum(), tokens)
+        kl = normalized(kl_estimate(log_probs, reference).sum(), tokens)
         loss, metrics["kl"] = loss + kl_coef * kl, kl.detach()
     return LossOutput(loss, metrics)
 
@@ -208,7 +209,7 @@ def minor_sft_loss(
     new, reference = _select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
     present = mask.any(-1)
     per_sequence = torch.where(present, -F.logsigmoid(beta * (new - reference).sum(-1)), 0.0)
-    loss = _divide(per_sequence.sum(), present.sum() if normalizer is None else normalizer)
+    loss = normalized(per_sequence.sum(), present.sum() if normalizer is None else normalizer)
     return LossOutput(loss, {"sft_loss": loss.detach()})
 
 
@@ -230,8 +231,8 @@ def preference_loss(
     per_pair = per_pair + center_coef * scores.sum(-1).square()
     pairs = len(scores) if normalizer is None else normalizer
     terms = {"preference_loss": per_pair, "margin": margin, "accuracy": margin > 0}
-    metrics = {name: _divide(term.detach().sum(), pairs) for name, term in terms.items()}
-    return LossOutput(_divide(per_pair.sum(), pairs), metrics)
+    metrics = {name: normalized(term.detach().sum(), pairs) for name, term in terms.items()}
+    return LossOutput(normalized(per_pair.sum(), pairs), metrics)
 
 
 def dpo_loss(

@@ -11,6 +11,7 @@ from rl_objectives.functional import clipped_value_loss, expectile_loss, gae, td
 from rl_objectives.losses import LossOutput
 
 from .log_probs import widened
+from .losses import normalized
 from .masks import last_token, spread
 
 
@@ -79,7 +80,7 @@ def value_loss(
 ) -> LossOutput:
     """PPO's clipped squared error over the masked tokens. The normaliser is their number."""
     errors = clipped_value_loss(values[mask], old_values[mask], targets[mask], clip=clip)
-    loss = errors.sum() / (max(len(errors), 1) if normalizer is None else normalizer)
+    loss = normalized(errors.sum(), len(errors) if normalizer is None else normalizer)
     return LossOutput(loss, {"value_loss": loss.detach()})
 
 
@@ -107,7 +108,7 @@ def ilql_loss(
         "value_loss": expectile_loss(values[mask], target_q.detach().amin(0)[mask], expectile=expectile),
         "cql_loss": -q_log_probs[:, mask].sum(0),
     }
-    tokens = mask.count_nonzero().clamp(min=1) if normalizer is None else normalizer
-    means = {name: term.sum() / tokens for name, term in terms.items()}
+    tokens = mask.count_nonzero() if normalizer is None else normalizer
+    means = {name: normalized(term.sum(), tokens) for name, term in terms.items()}
     loss = means["q_loss"] + means["value_loss"] + cql_coef * means["cql_loss"]
     return LossOutput(loss, {name: mean.detach() for name, mean in means.items()})
