@@ -3,11 +3,13 @@
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from simulated_cuda import simulated_cuda
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -21,9 +23,21 @@ def seeded():
     torch.manual_seed(0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulate-cuda", action="store_true", help="run the CUDA tests on a stand-in device")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    usable = torch.cuda.is_available() or item.config.getoption("--simulate-cuda")
+    if item.get_closest_marker("cuda") and not usable:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def simulated_if_asked(request):
+    asked = request.node.get_closest_marker("cuda") and request.config.getoption("--simulate-cuda")
+    with simulated_cuda() if asked else nullcontext():
+        yield
 
 
 # Patient enough for a slow, busy machine. At Ray's own niceness of 15, workers would starve there.

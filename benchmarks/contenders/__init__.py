@@ -20,6 +20,7 @@ class Workload:
     gamma: float = 0.99
     gae_lambda: float = 0.95
     warmup_steps: int = 0
+    device: str = "cpu"
     solve: float | None = None
     """If set, each library takes its own best settings and stops at this mean return of 20 episodes."""
 

@@ -10,7 +10,7 @@ from . import Workload
 _BEST = {"num_envs": 16, "rollout_steps": 32, "epochs": 6, "lr": 2e-3}
 
 
-def train(work: Workload, seed: int, *, native: bool = False) -> dict[str, float]:
+def train(work: Workload, seed: int, *, native: bool = False, **more: Any) -> dict[str, float]:
     settings: dict[str, Any] = {"num_envs": work.num_envs, "rollout_steps": work.rollout_steps, "lr": work.lr}
     settings |= {"gamma": work.gamma, "normalize_observations": False, "lr_decay_steps": 0}
     if work.solve:
@@ -22,6 +22,7 @@ def train(work: Workload, seed: int, *, native: bool = False) -> dict[str, float
         settings |= {"batch_size": work.batch_size, "warmup_steps": work.warmup_steps, "updates_per_step": 1}
         settings |= {"hidden": [256, 256], "tau": 0.005, "alpha": 1}
     with tempfile.TemporaryDirectory() as out:
+        settings |= {"device": work.device, **more}
         env = "native/" * native + work.env
         trainer = Trainer.create(work.algorithm, env=env, steps=work.steps, seed=seed, out=out, **settings)
         trainer.run(quiet=True)

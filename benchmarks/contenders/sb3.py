@@ -13,9 +13,9 @@ def train(work: Workload, seed: int) -> dict[str, float]:
         shared |= {"learning_rate": lambda left: left * work.lr, "clip_range": lambda left: left * 0.2}
     if work.algorithm == "ppo":
         own = {"n_steps": work.rollout_steps, "n_epochs": work.epochs, "gae_lambda": work.gae_lambda}
-        model = PPO("MlpPolicy", env, device="cpu", **shared, **own)
+        model = PPO("MlpPolicy", env, device=work.device, **shared, **own)
     else:
-        model = SAC("MlpPolicy", env, device="cpu", learning_starts=work.warmup_steps, **shared)
+        model = SAC("MlpPolicy", env, device=work.device, learning_starts=work.warmup_steps, **shared)
     watch = Watch()
 
     def goes_on(variables: dict, _: dict) -> bool:

@@ -50,15 +50,21 @@ class Explorer(nn.Module):
         self.policy, self.action_spec, self.schedule = policy, action_spec, amount
         self._device: torch.device | None = None
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
+        self._frames = 0  # Reading the buffer would wait for a GPU.
 
     def set_frames(self, frames: int) -> None:
         """Moves the schedule. The learner calls this, as only it knows the count over all workers."""
         self.frames.fill_(frames)
+        self._frames = frames
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._frames = int(self.frames)
 
     @property
     def amount(self) -> float:
         """The schedule's present value."""
-        return self.schedule(int(self.frames)) if callable(self.schedule) else self.schedule
+        return self.schedule(self._frames) if callable(self.schedule) else self.schedule
 
     def forward(self, state: TensorDict) -> TensorDictBase:
         return self.perturb(state, state if self.policy is None else self.policy(state))

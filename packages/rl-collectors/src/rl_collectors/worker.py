@@ -103,20 +103,24 @@ class Worker:
             env.load_statistics(statistics)
         self.random_steps = random_steps
         rollout = env.rollout(steps, self._warm_up if random_steps and self.act is not None else self.act)
-        self._stamp(rollout, "env_id", _env_ids(first_id, env.num_envs), steps)
-        self._stamp(rollout, "policy_version", self.version, steps)
+        self._stamp(rollout, first_id, steps)
         if not statistics:
             return rollout, {}
         return rollout, {name: now.cpu() - statistics[name] for name, now in env.statistics().items()}
 
-    def _stamp(self, rollout: TensorDict, key: str, value: np.ndarray | int, steps: int) -> None:
-        column = np.empty((self.env.num_envs, steps), np.int64)
-        column[:] = value
-        stamp = torch.from_numpy(column)
-        # `set` would check the shape, which shows in rollouts of one step.
-        rollout._set_str(
-            key, stamp if self.on_cpu else stamp.to(self.env.device), inplace=False, validated=True
-        )
+    def _stamp(self, rollout: TensorDict, first_id: int, steps: int) -> None:
+        shape, device = (self.env.num_envs, steps), self.env.device
+        if self.on_cpu:
+            ids, versions = np.empty(shape, np.int64), np.empty(shape, np.int64)
+            ids[:], versions[:] = _env_ids(first_id, shape[0]), self.version
+            stamps = torch.from_numpy(ids), torch.from_numpy(versions)
+        else:
+            # Made on the device, since a copy from the host waits for it.
+            column = torch.arange(first_id, first_id + shape[0], device=device).unsqueeze(1)
+            stamps = column.repeat(1, steps), torch.full(shape, self.version, device=device)
+        for key, stamp in zip(("env_id", "policy_version"), stamps, strict=True):
+            # `set` would check the shape, which shows in rollouts of one step.
+            rollout._set_str(key, stamp, inplace=False, validated=True)
 
     def _warm_up(self, state: TensorDict) -> TensorDictBase:
         # The policy runs all the same, so that its memory goes on and all batches have the same keys.

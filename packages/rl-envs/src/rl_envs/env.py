@@ -1,7 +1,7 @@
 """The batched env: what a subclass writes and what a caller uses."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from rl_specs import Composite, Spec
 from .columns import Columns, copied, from_tensordict, to_tensordict
 from .loop import Loop, Policy
 from .recording import record
-from .seeding import derive, env_seeds
+from .seeding import derive, env_seeds, restore
 from .specs import EnvSpecs
 from .transform import Transform
 
@@ -45,7 +45,7 @@ class Env:
         self.device = torch.empty(0, device=device).device
         self.simulator_specs = self.specs = specs.to(self.device)
         self.transforms: list[Transform] = []
-        self.inner_specs: list[EnvSpecs] = []
+        self._inner_specs: list[EnvSpecs] = []
         """The specs inside each transform."""
         self.training = True
         self.closed = False
@@ -62,6 +62,10 @@ class Env:
     def _step(self, action: Any, rows: Any) -> Columns:
         """Returns the entries of the state and outcome specs, `reward`, `terminated` and `truncated`."""
         raise NotImplementedError
+
+    def _masked_reset(self) -> Callable[[Tensor], Columns] | None:
+        """A `_reset` that takes a flag for each env and returns all their states, if that is faster."""
+        return None
 
     def _seed(self, seeds: list[int]) -> None:
         """Takes one seed per env for the full reset that follows. Only for generators of its own."""
@@ -113,7 +117,7 @@ class Env:
                 raise TypeError(f"Expected an instance of Transform, but got {transform!r}.")
             specs = transform.transform_specs(self.specs).to(self.device)
             self.transforms.append(transform.to(self.device))
-            self.inner_specs.append(self.specs)
+            self._inner_specs.append(self.specs)
             self.specs = specs
             self._loop = Loop(self, self._loop.seed)
         return self
@@ -224,7 +228,7 @@ class Env:
             loop.steps = saved["steps"]
             loop.load_state_dict(episodes["loop"])
             self._load(episodes["simulator"])
-            self.generator.set_state(episodes["generator"].cpu())
+            restore(self.generator, episodes["generator"])
             self._loop = loop
         for transform, state in zip(self.transforms, saved["transforms"], strict=True):
             transform.load_state_dict(state)

@@ -48,9 +48,11 @@ class Loop:
         self.reset: Callable[[Any], Columns] = self._reset_host if env.numpy else env._reset
         self.step: Callable[[Columns, Any], Columns] = self._step_host if env.numpy else self._step_tensors
         self.inners: list[Inner] = []
-        for transform, specs in zip(env.transforms, env.inner_specs, strict=True):
+        for transform, specs in zip(env.transforms, env._inner_specs, strict=True):
             self.inners.append(inner := Inner(env, specs, self.reset, self.step))
             self.reset, self.step = partial(transform.reset, inner), partial(transform.step, inner)
+        # Transforms take row numbers, and finding those waits for a GPU.
+        self._masked_reset = None if env.transforms else env._masked_reset()
         self._keys = tuple(env.state_spec)
         self._action_kind = map_leaves(_kind, from_tensordict(env.action_spec.zero((env.num_envs,))))
         self._step_checked = False
@@ -110,10 +112,13 @@ class Loop:
             self._step_checked = True
         self.steps += 1
         done = data["terminated"] | data["truncated"]
-        state = {key: data[key] for key in self._keys}
-        ended = done.nonzero()[0] if self.host else done.nonzero(as_tuple=True)[0]
-        if ended.shape[0]:
-            state = put(state, ended, self.reset(ended))
+        if self._masked_reset is not None:
+            state = self._masked_reset(done)
+        else:
+            state = {key: data[key] for key in self._keys}
+            ended = done.nonzero()[0] if self.host else done.nonzero(as_tuple=True)[0]
+            if ended.shape[0]:
+                state = put(state, ended, self.reset(ended))
         self.state = {**carried, **state, "is_init": done}
         inputs["next"] = {**carried, **data, "done": done}
         return inputs

@@ -1,5 +1,6 @@
 """Envs whose dynamics are a function of batched tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,6 +50,20 @@ class TensorEnv(Env):
         if self.max_steps is not None:
             self._elapsed.index_fill_(0, rows, 0)
         return _select(state, self._shown, "initial")
+
+    def _masked_reset(self) -> Callable[[Tensor], Columns] | None:
+        plain = not self.numpy and type(self)._reset is TensorEnv._reset
+        return self._reset_where if plain and self.device.type != "cpu" else None
+
+    def _reset_where(self, done: Tensor) -> Columns:
+        """Draws a first state for every env at every step: that costs a GPU less than a wait."""
+
+        def choose(old: Tensor, new: Tensor) -> Tensor:
+            return torch.where(done.view(-1, *[1] * (old.ndim - 1)), new, old)
+
+        self.full_state = map_leaves(choose, self.full_state, self.initial(self.num_envs))
+        self._elapsed.masked_fill_(done, 0)
+        return _select(self.full_state, self._shown, "initial")
 
     def _step(self, action: Any, rows: Tensor) -> Columns:
         whole = rows.shape[0] == self.num_envs

@@ -61,8 +61,8 @@ class AgentConfig(Config):
     """The env's id, such as CartPole-v1 or native/Pendulum-v1."""
     env_options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the env, such as '{max_episode_steps: 100}'."""
-    env_device: str = "cpu"
-    """Where the env's tensors live. Native envs can run on a GPU."""
+    env_device: str = "auto"
+    """Where the env's tensors live. auto is `device` for a native env without workers, and else cpu."""
     preprocess: Preprocess = "none"
     """atari: the standard frame skip, grey 84x84 frames and a stack of four."""
     num_envs: Size = 1
@@ -140,6 +140,14 @@ class AgentConfig(Config):
                 "A transformer needs a memory_size that 4 divides, and a sequence_length above 1."
             )
 
+    @property
+    def env_on(self) -> str:
+        """The device that `env_device` stands for."""
+        if self.env_device != "auto":
+            return self.env_device
+        in_torch = self.env.startswith("native/") and self.env != "native/Chess"
+        return self.device if in_torch and not self.workers else "cpu"
+
 
 class Agent(Algorithm):
     """A subclass builds `actor_policy` on a trunk, and `behaviour`, which adds any exploration to it."""
@@ -160,7 +168,7 @@ class Agent(Algorithm):
 
     def make_task(self) -> Task:
         config = self.config
-        return Task(config.env, config.env_options, config.preprocess, config.env_device)
+        return Task(config.env, config.env_options, config.preprocess, config.env_on)
 
     def make_encoder(self) -> Encoder:
         config = self.config

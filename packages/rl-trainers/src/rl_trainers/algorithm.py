@@ -1,7 +1,7 @@
 """All that the trainer knows of an algorithm and of where its data comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -65,6 +65,13 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         """The return of each of `episodes` episodes. Changes nothing."""
+
+    def phase(self) -> Hashable | None:
+        """For `compile`: whatever, beside tensors, decides what the next `update` does. None refuses it.
+
+        One CUDA graph is captured for each phase. A replay runs no Python, and works on the same tensors.
+        """
+        return None
 
     def publish(self, run: Path) -> None:
         """Writes what was learned into the run folder in another library's format, if it has one."""

@@ -75,6 +75,8 @@ class Config:
     """Batches whose mean gradient makes one move of the weights."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """With bfloat16 the networks compute in that type, while weights and losses stay in float32."""
+    compile: bool = False
+    """On a GPU, capture the update in a CUDA graph, which is then launched as a whole."""
     log_every: Size = 1000
     """Steps between rows of metrics.csv."""
     loggers: tuple[Literal["tensorboard", "wandb", "mlflow", "trackio"], ...] = ()

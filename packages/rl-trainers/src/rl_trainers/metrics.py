@@ -71,7 +71,7 @@ class Tally:
         vars(self).update(state)
 
 
-def finite_numbers(metrics: Mapping[str, torch.Tensor], batch: TensorDict) -> dict[str, float]:
+def finite_numbers(metrics: Mapping[str, Any], batch: TensorDict | None) -> dict[str, float]:
     """The metrics as floats. If one is not finite, the data is blamed before the arithmetic on it."""
     values: Any = list(metrics.values())
     # A GPU is asked once for all of them.
@@ -79,9 +79,46 @@ def finite_numbers(metrics: Mapping[str, torch.Tensor], batch: TensorDict) -> di
     numbers = dict(zip(metrics, torch.stack(values).tolist() if on_gpu else map(float, values), strict=True))
     for name, value in numbers.items():
         if not math.isfinite(value):
-            require_finite(batch)
+            if batch is not None:
+                require_finite(batch)
             raise NotFinite(f"{name} is {value} on finite data; a lower --lr may help")
     return numbers
+
+
+class Unread:
+    """Checks of data, and metrics, that stay on a GPU until all are fetched at once.
+
+    They are judged in their order, since each kind of fault soon causes the other.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[list[Any], bool, torch.Tensor]] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add_data(self, data: TensorDict) -> None:
+        leaves: Any = data.items(include_nested=True, leaves_only=True)
+        self._add({key: x.abs().amax() for key, x in leaves if x.is_floating_point() and x.numel()}, True)
+
+    def add_metrics(self, metrics: Mapping[str, torch.Tensor]) -> None:
+        self._add(metrics, False)
+
+    def _add(self, scalars: Mapping[Any, torch.Tensor], is_data: bool) -> None:
+        if scalars:
+            self._entries.append((list(scalars), is_data, torch.stack(list(scalars.values())).detach()))
+
+    def fetch(self) -> list[dict[str, float]]:
+        """The metrics of each gradient step since the last call."""
+        entries, self._entries, steps = self._entries, [], []
+        values = iter(torch.cat([scalars for _, _, scalars in entries]).tolist() if entries else ())
+        for names, is_data, _ in entries:
+            numbers = {name: next(values) for name in names}
+            if not is_data:
+                steps.append(finite_numbers(numbers, None))
+            elif faulty := [key for key, size in numbers.items() if not math.isfinite(size)]:
+                raise NotFinite(f"{faulty[0]!r} holds {numbers[faulty[0]]}")
+        return steps
 
 
 def require_finite(data: TensorDict) -> None:

@@ -28,6 +28,7 @@ class Optimizer:
         self.lr, self.max_grad_norm = lr, max_grad_norm
         self._lr_factor, self._accumulate, self._pending = 1.0, accumulate, 0
         self._rule = make_rule(rule, self.parameters, lr, options or {}, adam)
+        self._held_lr: tuple[float, Tensor] | None = None
 
     def add(self, loss: Tensor) -> None:
         """Adds to the gradient of the next `step`, for a batch that is worked through in parts."""
@@ -68,10 +69,18 @@ class Optimizer:
         if self._pending > 1:
             torch._foreach_div_(gradients, self._pending)
         excess = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp_(min=1.0)
-        self._rule.step(gradients, self.lr * self._lr_factor, excess)
+        lr = self.lr * self._lr_factor if self._held_lr is None else self.hold_lr()
+        self._rule.step(gradients, lr, excess)
         self._pending = 0
         for parameter in self.parameters:
             parameter.grad = None
+
+    def hold_lr(self) -> Tensor:
+        """Later steps read the learning rate from this tensor, so it can change under a CUDA graph."""
+        lr = self.lr * self._lr_factor
+        held, tensor = self._held_lr or (None, self.parameters[0].new_zeros(()))
+        self._held_lr = lr, tensor if lr == held else tensor.fill_(lr)
+        return tensor
 
     def scale_lr(self, factor: float) -> None:
         self._lr_factor = factor

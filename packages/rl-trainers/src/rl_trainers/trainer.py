@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 
 from . import learners, registry, reporting, settings
-from .algorithm import Algorithm, Source
+from .algorithm import Algorithm, Metrics, Source
 from .callback import Callback
 from .checkpoints import STATE, own_part
 from .config import Config
 from .errors import Interrupted, NotFinite, RunError
 from .fused import fuse
-from .metrics import Tally, finite_numbers
+from .graphs import Graphs, require_capturable
+from .metrics import Tally, Unread, finite_numbers
 from .precision import use_bfloat16
 from .progress import ProgressReport
 from .randomness import Randomness
@@ -27,6 +29,9 @@ from .schedules import Schedules
 from .state_file import load_state, save_state
 from .stopping import deferred_signals
 from .threads import limited_threads
+
+_MOST_UNREAD = 4096
+"""Rollouts and gradient steps after which a GPU is asked for its metrics, if no row was due before."""
 
 
 class Trainer:
@@ -64,6 +69,8 @@ class Trainer:
         config_type = registry.find(algorithm).Config
         resolved = settings.resolve(algorithm, config_type, Path(config) if config else None, overrides)
         trainer = cls(algorithm, resolved)
+        if resolved.compile:
+            require_capturable(algorithm, trainer.algorithm)
         title = "-".join(filter(None, [algorithm, getattr(resolved, "env", None)]))
         text = settings.to_yaml(algorithm, resolved)
         path = RunFolder.create(Path(out) if out else None, title, text).path if trainer._leading else Path()
@@ -147,6 +154,7 @@ class Trainer:
             self._resume(source)
             stack.callback(self._schedules.release)
             self._schedules.attach(self.algorithm, source)
+            self._choose_update(source)
             signals = stack.enter_context(deferred_signals())
             report = stack.enter_context(ProgressReport(self.steps, total, quiet=quiet or not self._leading))
             stack.callback(self._tell, "on_end")
@@ -159,6 +167,15 @@ class Trainer:
             raise Interrupted(f"Saved a checkpoint at step {self.steps:,}. To go on: {resume}", signals[0])
         return self
 
+    def _choose_update(self, source: Source) -> None:
+        self._update = self.algorithm.update
+        # A run that has moved to a CPU goes on without graphs.
+        if self.config.compile and self.config.device != "cpu":
+            require_capturable(self.name, self.algorithm)
+            self._update = Graphs(self.algorithm).update
+        self._unread: Unread | None = getattr(source, "unread", None)
+        self._watched = any(type(each).on_update is not Callback.on_update for each in self._callbacks)
+
     def _loop(self, source: Source, total: int, signals: list[int], report: ProgressReport) -> None:
         config, tally = self.config, self._tally
         self._save(source)
@@ -166,15 +183,19 @@ class Trainer:
         while tally.steps < total and not stopping:
             before, started = tally.steps, time.perf_counter()
             self._advance(source)
+            evaluates = _crossed(before, tally.steps, config.eval_every)
+            logs = tally.steps >= total or _crossed(before, tally.steps, config.log_every)
+            if evaluates or logs or len(self._unread or ()) >= _MOST_UNREAD:
+                self._catch_up(source)
             if report.due():
                 report.show(tally.steps, self.mean_return)
             tally.seconds["train"] += time.perf_counter() - started
-            if _crossed(before, tally.steps, config.eval_every):
+            if evaluates:
                 self._log(self._evaluation())
             elif not config.eval_every and tally.reached(config.target_return):
                 self.stop()
                 self._log({})
-            elif tally.steps >= total or _crossed(before, tally.steps, config.log_every):
+            elif logs:
                 self._log({})
             due = self.train_seconds - saved_at >= config.checkpoint_seconds
             wishes = learners.gather((self._stopping or bool(signals), due))
@@ -191,20 +212,40 @@ class Trainer:
         try:
             for batch in source.advance():
                 started = time.perf_counter()
-                for metrics in self.algorithm.update(batch):
+                for metrics in self._update(batch):
                     self.algorithm.updates += 1
-                    numbers = finite_numbers(metrics, batch)
-                    tally.add(numbers)
-                    self._tell("on_update", batch, numbers)
+                    for numbers in self._read(metrics, batch):
+                        tally.add(numbers)
+                        self._tell("on_update", batch, numbers)
                 tally.seconds["update"] += time.perf_counter() - started
         except NotFinite as error:
-            kept = f"The last good checkpoint is {self._folder.checkpoints.latest()}."
-            raise NotFinite(f"Stopped after step {self.steps:,}: {error}. {kept}") from None
+            raise self._stopped_by(error) from None
         tally.seconds["sample"] += getattr(source, "sample_seconds", 0.0)
         tally.steps = learners.gather(source.steps)[0]
         tally.add_episodes(source.finished)
         for report in getattr(source, "reports", ()):
             tally.add(report)
+
+    def _read(self, metrics: Metrics, batch: TensorDict) -> list[dict[str, float]]:
+        """The numbers of a gradient step, or none if they can stay on a GPU for now."""
+        if self._unread is None:
+            return [finite_numbers(metrics, batch)]
+        self._unread.add_metrics(metrics)
+        return self._unread.fetch() if self._watched else []
+
+    def _catch_up(self, source: Any) -> None:
+        """The one place where the loop waits for a GPU that holds env and learner."""
+        if self._unread is not None:
+            try:
+                for numbers in self._unread.fetch():
+                    self._tally.add(numbers)
+                self._tally.add_episodes(source.catch_up())
+            except NotFinite as error:
+                raise self._stopped_by(error) from None
+
+    def _stopped_by(self, error: NotFinite) -> NotFinite:
+        kept = f"The last good checkpoint is {self._folder.checkpoints.latest()}."
+        return NotFinite(f"Stopped after step {self.steps:,}: {error}. {kept}")
 
     def _evaluation(self) -> dict[str, float]:
         score, tally, target = statistics.fmean(self.evaluate()), self._tally, self.config.target_return
@@ -239,6 +280,7 @@ class Trainer:
         }
 
     def _save(self, source: Source) -> None:
+        self._catch_up(source)
         checkpoints = self._folder.checkpoints
         whole = checkpoints.path / str(self.steps)
         if not learners.gather(whole.exists())[0]:

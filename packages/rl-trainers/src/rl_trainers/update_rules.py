@@ -51,7 +51,7 @@ class TorchRule:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
 
-    def step(self, gradients: list[Tensor], lr: float, divisor: Tensor | None) -> None:
+    def step(self, gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
         """`gradients` are the parameters' `grad`."""
         if divisor is not None:
             torch._foreach_div_(gradients, divisor)
@@ -79,7 +79,7 @@ class LeanAdam:
         self._means: list[Tensor] = []
         self._squares: list[Tensor] = []
 
-    def step(self, gradients: list[Tensor], lr: float, divisor: Tensor | None) -> None:
+    def step(self, gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
         with torch.no_grad():
             if not self._means:
                 self._means, self._squares = (

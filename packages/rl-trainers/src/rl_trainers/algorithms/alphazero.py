@@ -133,7 +133,7 @@ class AlphaZero(Agent):
 
     def make_task(self) -> Task:
         config = self.config
-        return SearchTask(config.env, config.env_options, config.preprocess, config.env_device)
+        return SearchTask(config.env, config.env_options, config.preprocess, config.env_on)
 
     def _search(self, simulations: int, num_envs: int, **options: Any) -> MCTS:
         config = self.config

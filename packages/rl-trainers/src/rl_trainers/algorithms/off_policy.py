@@ -4,7 +4,7 @@ There is one trunk, and only the critic's loss trains it, as in DrQ-v2 (Yarats e
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +22,7 @@ from ..config import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
 from ..goals import Goals
 from ..networks.actions import Actions
 from ..sources.replay import Replay
+from ..sources.resident import ResidentReplay
 from .sequences import n_step_within, with_last_successor
 
 KEYS = Keys(
@@ -43,8 +44,8 @@ class ReplayConfig(AgentConfig):
     hidden: tuple[Width, ...] = (256, 256)
     buffer_size: Count = 1_000_000
     """Steps that the replay buffer holds."""
-    buffer_device: str = "cpu"
-    """Where the replay buffer keeps them."""
+    buffer_device: str = "auto"
+    """Where the replay buffer keeps them. auto is where the env's tensors live."""
     batch_size: Size = 256
     """Steps in one gradient step."""
     warmup_steps: Count = 1000
@@ -56,6 +57,11 @@ class ReplayConfig(AgentConfig):
         super().__post_init__()
         if self.buffer_size < self.num_envs * self.rollout_steps:
             raise ValueError(f"buffer_size ({self.buffer_size}) cannot hold one rollout of all envs.")
+
+    @property
+    def buffer_on(self) -> str:
+        """The device that `buffer_device` stands for."""
+        return self.env_on if self.buffer_device == "auto" else self.buffer_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +111,10 @@ class OffPolicy(Agent):
         """One gradient step. Returns the critic's output, and all metrics."""
 
     def source(self) -> Source:
-        return Replay(self)
+        return ResidentReplay(self) if ResidentReplay.serves(self) else Replay(self)
+
+    def phase(self) -> Hashable | None:
+        return (self._targets_are_due(),)
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         reward, extra = self.reward(batch)
@@ -113,7 +122,7 @@ class OffPolicy(Agent):
         if self.config.prioritized:
             assert output.priority is not None
             batch.set("priority", output.priority)
-        if (self.updates + 1) % self.config.target_interval == 0:
+        if self._targets_are_due():
             self.loss.update_targets(self.config.tau)
             if self.target_trunk is not None:
                 self.target_trunk.update(self.config.tau)
@@ -125,6 +134,9 @@ class OffPolicy(Agent):
         while isinstance(explorer, EpsilonGreedy | GaussianNoise):
             explorer.set_frames(steps)
             explorer = explorer.policy
+
+    def _targets_are_due(self) -> bool:
+        return (self.updates + 1) % self.config.target_interval == 0
 
     def _features(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor]:
         """Of each step; of its successor; and of its successor by the target trunk."""

@@ -1,7 +1,7 @@
 """The family that learns a policy and a state value from its own fresh rollouts."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -99,6 +99,9 @@ class OnPolicy(Agent):
     def source(self) -> Source:
         return Rollouts(self, episodes=self.whole_episodes)
 
+    def phase(self) -> Hashable | None:
+        return None if self.whole_episodes else ()
+
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         rollout, extra = self.prepare(batch)
         for metrics in self.learn(rollout):
@@ -139,8 +142,14 @@ class OnPolicy(Agent):
             ends |= mask & ~mask.roll(-1, 1)
         ends[:, -1] = True
         following: Tensor = rollout.get("critic_features").roll(-1, 1)
-        last = rollout.get("next").select("observation", "memory", strict=False)[ends]
-        following[ends] = self.with_features(last.unsqueeze(1)).get("critic_features").squeeze(1)
+        successors = rollout.get("next").select("observation", "memory", strict=False)
+        # Picking out the ends would wait for a GPU, so there every successor is encoded.
+        last = successors[ends] if ends.is_cpu else successors.reshape(-1)
+        features = self.with_features(last.unsqueeze(1)).get("critic_features").squeeze(1)
+        if ends.is_cpu:
+            following[ends] = features
+        else:
+            following = torch.where(ends.unsqueeze(-1), features.view_as(following), following)
         return rollout.set("next_features", following)
 
     def with_advantage(self, rollout: TensorDict) -> Any:

@@ -70,13 +70,17 @@ class PPO(OnPolicy):
             )
         else:
             rows = rollout.select(*keys, strict=False).reshape(-1)
-        # Equal parts: a small remainder would get a full gradient step, on advantages standardised among few.
-        parts = min(max(round(rows.numel() / config.minibatch_size), 1), len(rows))
         for _ in range(config.epochs):
             divergences = []
-            for chosen in torch.randperm(len(rows)).tensor_split(parts):
+            for chosen in self.minibatches(len(rows), rows.numel()):
                 metrics = self.step(self.with_features(rows[chosen]))
                 divergences.append(metrics["kl"])
                 yield metrics
         if config.kl_target is not None:
             self.loss.adapt_kl(torch.stack(divergences).mean())
+
+    def minibatches(self, rows: int, steps: int) -> tuple[torch.Tensor, ...]:
+        """The row numbers of each minibatch of one epoch. With memory, a row is a sequence of steps."""
+        # Equal parts: a small remainder would get a full gradient step, on advantages standardised among few.
+        parts = min(max(round(steps / self.config.minibatch_size), 1), rows)
+        return torch.randperm(rows, device=self.config.device).tensor_split(parts)

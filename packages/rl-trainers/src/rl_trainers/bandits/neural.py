@@ -16,10 +16,10 @@ from ..agent import Agent
 from ..algorithm import Metrics, Source
 from ..algorithms.off_policy import ReplayConfig
 from ..config import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
-from ..errors import RunError
+from ..errors import RunError, explained
 from ..networks.actions import JointActions
 from ..networks.policy import Policy
-from ..offline.data import Absolute, reading
+from ..paths import Absolute
 from ..sources.replay import Buffered
 from ..task import Task
 from .confidence import Confidence
@@ -79,12 +79,12 @@ class NeuralUCB(Agent):
         config = self.config
         if config.dataset is None:
             return super().make_task()
-        with reading():
+        with explained():
             table = datasets.load(config.dataset, **config.dataset_options, seed=0)
             self._features, labels = table.column("observation").float(), table.column("action")
         if table.episode_lengths().max() > 1 or labels.is_floating_point() or labels.ndim != 1:
             raise RunError(f"{config.dataset} holds episodes, but a bandit needs a table with labels.")
-        return Task(_TABLE, {"features": self._features, "labels": labels}, "none", config.env_device)
+        return Task(_TABLE, {"features": self._features, "labels": labels}, "none", config.env_on)
 
     def source(self) -> Source:
         if self.config.dataset is not None and not self.updates:

@@ -42,9 +42,8 @@ def _learn(ppo: PPO, update: "_Update", rollout: TensorDict) -> Iterator[dict[st
     with torch.no_grad(), np.errstate(all="ignore"):
         columns = _columns(ppo, rollout)
     size = rollout.numel()
-    parts = min(max(round(size / ppo.config.minibatch_size), 1), size)
     for _ in range(ppo.config.epochs):
-        for chosen in np.array_split(torch.randperm(size).numpy(), parts):
+        for chosen in map(view, ppo.minibatches(size, size)):
             with np.errstate(all="ignore"):
                 metrics = update(*[column.take(chosen, 0) for column in columns])
             yield metrics

@@ -86,7 +86,7 @@ class Team(Agent):
 
     def make_task(self) -> Task:
         config = self.config
-        return TeamTask(config.env, config.env_options, config.preprocess, config.env_device)
+        return TeamTask(config.env, config.env_options, config.preprocess, config.env_on)
 
     def make_context(self) -> Context:
         if isinstance(self.layout, Turns):

@@ -38,7 +38,7 @@ class CQL(Offline):
 
     def __new__(cls, config: Any = None) -> "CQL":
         if cls is CQL:
-            task = Task(config.env, config.env_options, config.preprocess, config.env_device)
+            task = Task(config.env, config.env_options, config.preprocess, config.env_on)
             cls = _Continuous if JointActions.obstacle(task.action_spec) else _Discrete
         return super().__new__(cls)
 

@@ -60,7 +60,7 @@ class DecisionTransformer(BC):
 
     def make_task(self) -> Task:
         config = self.config
-        return ConditionedTask(config.env, config.env_options, config.preprocess, config.env_device)
+        return ConditionedTask(config.env, config.env_options, config.preprocess, config.env_on)
 
     def make_policy(self) -> Policy:
         config, actions = self.config, RelaxedActions(self.task.action_spec)

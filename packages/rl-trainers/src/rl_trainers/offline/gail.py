@@ -53,6 +53,9 @@ class GAIL(PPO):
         self._dataset = open_dataset(self)
         return super().source()
 
+    def phase(self) -> None:
+        """The update draws the expert's steps on the host."""
+
     def _pairs(self, steps: TensorDict) -> Any:
         action = side_by_side(self.codes.from_env(steps.get("action")))
         return TensorDict(

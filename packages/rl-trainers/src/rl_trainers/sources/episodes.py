@@ -17,7 +17,15 @@ class EpisodeSum(nn.Module):
         self.register_buffer("carried", torch.zeros(num_envs, *shape, dtype=torch.float64))
 
     def forward(self, rollout: TensorDict, quantity: Tensor) -> Tensor:
-        return torch.from_numpy(self.on_host(rollout, quantity.numpy(force=True))).to(quantity.device)
+        if quantity.is_cpu or self.carried.is_cpu:
+            return torch.from_numpy(self.on_host(rollout, quantity.numpy(force=True))).to(quantity.device)
+        env_id, starts = rollout.get("env_id")[:, 0], rollout.get("is_init")
+        starts = starts.reshape(starts.shape + (1,) * (quantity.ndim - 2))
+        total, sums = self.carried[env_id], []
+        for term, start in zip(quantity.double().unbind(1), starts.unbind(1), strict=True):
+            sums.append(total := torch.where(start, term, term.add(total, alpha=self.gamma)))
+        self.carried[env_id] = total
+        return torch.stack(sums, 1)
 
     def on_host(self, rollout: TensorDict, terms: np.ndarray) -> np.ndarray:
         """`terms` is `[env, time, *shape]`."""

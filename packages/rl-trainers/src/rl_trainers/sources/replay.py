@@ -14,6 +14,7 @@ from ..errors import RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import leaves
 from ..networks.trunk import Trunk
+from .ring import EPSILON
 from .rollouts import Rollouts
 
 if TYPE_CHECKING:
@@ -32,31 +33,36 @@ class Buffered(Rollouts):
     def __init__(self, agent: Any, draws: int, **options: Any) -> None:
         config = self._config = agent.config
         self._draws, self._options = draws, options
+        self._moves = config.buffer_on != config.device
         images = any(is_image(leaf) for _, leaf in leaves(agent.task.observation_spec, "observation"))
-        options["storage"] = Storage(
-            config.buffer_device, once="observation" if images else (), frames=agent.task.frames
-        )
+        once = "observation" if images else ()
+        options["storage"] = Storage(self._rows_device(), once=once, frames=agent.task.frames)
         try:
             self._buffer = ReplayBuffer(config.buffer_size, **options)
         except (ValueError, MemoryError) as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
         super().__init__(agent)
 
+    def _rows_device(self) -> str:
+        return self._config.buffer_on
+
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
-        config = self._config
         try:
             self._store(rollout.exclude(*_NOT_REPLAYED))
         except MemoryError as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
         self.sample_seconds = 0.0
         due = self._updates_by(self.steps) - self._updates_by(self.steps - rollout.numel())
-        for _ in range(due if len(self._buffer) else 0):
+        for _ in range(0 if self._is_empty() else due):
             started = time.perf_counter()
             batch = self._sample()
-            if config.buffer_device != config.device:
-                batch = batch.to(config.device)
+            if self._moves:
+                batch = batch.to(self._config.device)
             self.sample_seconds += time.perf_counter() - started
             yield batch
+
+    def _is_empty(self) -> bool:
+        return not len(self._buffer)
 
     def _sample(self) -> TensorDict:
         return self._buffer.sample(self._draws)
@@ -75,19 +81,19 @@ class Buffered(Rollouts):
         super().load(folder)
         saved = self._read(folder, read_only=self._memory_changed)
         if self._memory_changed:
-            self._copy(saved, _ids(saved), 0)
+            self._copy(saved, stored_ids(saved), 0)
         else:
             self._buffer = saved
 
     @property
     def next_id(self) -> int:
         """The id that the next step gets in the buffer."""
-        return int(_ids(self._buffer)[-1]) + 1 if len(self._buffer) else 0
+        return int(stored_ids(self._buffer)[-1]) + 1 if len(self._buffer) else 0
 
     def absorb(self, checkpoint: Path, first_id: int, number: int) -> None:
         """Adds the steps from `first_id` on that another run has saved. Each call needs its own `number`."""
         other = self._read(checkpoint, read_only=True)
-        ids = _ids(other)
+        ids = stored_ids(other)
         self._copy(other, ids[ids >= first_id], (number + 1) * _STREAMS)
 
     def _read(self, folder: Path, *, read_only: bool) -> ReplayBuffer:
@@ -108,7 +114,7 @@ class Buffered(Rollouts):
                 self._buffer.extend(steps[streams == stream])
 
 
-def _ids(buffer: ReplayBuffer) -> torch.Tensor:
+def stored_ids(buffer: ReplayBuffer) -> torch.Tensor:
     """Of all stored steps, oldest first."""
     return torch.cat([torch.empty(0, dtype=torch.int64), *buffer.episode_ids()]).sort().values
 
@@ -131,7 +137,7 @@ class Replay(Buffered):
     def __init__(self, agent: "OffPolicy") -> None:
         config, (draws, options) = agent.config, replayed(agent)
         if config.prioritized:
-            options["sampler"] = Prioritized(config.priority_alpha, config.priority_beta, epsilon=1e-6)
+            options["sampler"] = Prioritized(config.priority_alpha, config.priority_beta, epsilon=EPSILON)
         super().__init__(agent, draws, **options)
 
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
@@ -142,4 +148,7 @@ class Replay(Buffered):
         for batch in super()._batches(rollout):
             yield batch
             if config.prioritized:
-                buffer.update_priority(batch.get("index"), batch.get("priority"))
+                self._update_priority(batch.get("index"), batch.get("priority"))
+
+    def _update_priority(self, index: torch.Tensor, priority: torch.Tensor) -> None:
+        self._buffer.update_priority(index, priority)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from tensordict import TensorDict
@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from rl_collectors import Collector, WorkerError
 
 from ..errors import RunError
-from ..metrics import require_finite
+from ..metrics import Unread, require_finite
 from ..state_file import load_state, save_state
 from .episodes import EpisodeSum
 
@@ -18,14 +18,23 @@ if TYPE_CHECKING:
     from ..agent import Agent
 
 _STATE = "rollouts.safetensors"
+_COUNTED = ("env_id", "is_init", ("next", "reward"), ("next", "done"))
 
 
 class Rollouts:
+    """Rollouts that stay on a GPU are checked through `unread`, and counted only by `catch_up`."""
+
+    may_defer: ClassVar[bool] = True
+
     def __init__(self, agent: "Agent", *, episodes: bool = False) -> None:
         config = agent.config
         self._agent, self._memory_changed = agent, False
         self.finished: list[tuple[float, int]] = []
         self._sums = EpisodeSum(config.num_envs, shape=(2,))
+        self._uncounted: list[TensorDict] = []
+        in_place = config.env_on == config.device and not config.workers
+        defers = self.may_defer and in_place and config.device != "cpu" and not episodes
+        self.unread = Unread() if defers else None
         workers = max(config.workers, 1)
         envs_per_batch = config.num_envs if config.sync else config.num_envs // workers
         try:
@@ -41,7 +50,7 @@ class Rollouts:
                 random_frames=agent.random_steps,
                 episodes=episodes,
                 restarts=config.restarts,
-                storage_device=None if config.device == "cpu" else config.device,
+                storage_device=None if in_place or config.device == config.env_on == "cpu" else config.device,
             )
         except (ValueError, ImportError, RuntimeError) as error:
             raise RunError(str(error)) from error
@@ -56,8 +65,13 @@ class Rollouts:
         except WorkerError as error:
             raise RunError(str(error)) from error
         # Checked now, or a replay buffer would carry the fault into a checkpoint before any loss met it.
-        require_finite(rollout.select("observation", "action", ("next", "reward")))
-        self._count_episodes(rollout)
+        checked = rollout.select("observation", "action", ("next", "reward"))
+        if self.unread is not None:
+            self.unread.add_data(checked)
+            self._uncounted.append(rollout.select(*_COUNTED).clone())
+        else:
+            require_finite(checked)
+            self._count_episodes(rollout)
         if (limit := self._agent.config.reward_clip) is not None:
             rollout.get(("next", "reward")).clamp_(-limit, limit)
         yield from self._batches(rollout)
@@ -65,6 +79,14 @@ class Rollouts:
         self._agent.observe(rollout)
         self._agent.schedule(self.steps)
         self._collector.update_weights()
+
+    def catch_up(self) -> list[tuple[float, int]]:
+        """Waits for the GPU, and returns what `finished` would have held since the last call."""
+        if self._uncounted:
+            self._count_episodes(TensorDict.cat(self._uncounted, 1))
+            self._uncounted = []
+        finished, self.finished = self.finished, []
+        return finished
 
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         yield rollout
