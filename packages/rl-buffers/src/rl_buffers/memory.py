@@ -7,7 +7,8 @@ import weakref
 from pathlib import Path
 
 import numpy as np
-import psutil
+
+from .ram import free_ram
 
 _CACHE_LINE = 64
 
@@ -62,7 +63,7 @@ class Memory:
         if self.in_place:
             return
         if self.folder is None:
-            free, place = psutil.virtual_memory().available, "of RAM"
+            free, place = free_ram(), "of RAM"
             advice = (
                 "Lower the capacity, or use Storage(once=...), Storage(compress=True) or Storage(path=...)."
             )
