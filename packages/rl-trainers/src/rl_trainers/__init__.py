@@ -1,22 +1,49 @@
 """Reinforcement-learning algorithms, one training loop and the `rl` command."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from .cli import main
 from .errors import Interrupted, RunError
 
 if TYPE_CHECKING:
-    from .algorithm import Algorithm
+    from . import evolution, extending, offline
+    from .algorithm import Algorithm, Source
     from .callback import Callback
     from .config import Config
+    from .optimizer import Optimizer
     from .trainer import Trainer, train
 
-__all__ = ["Algorithm", "Callback", "Config", "Interrupted", "RunError", "Trainer", "train"]
+__all__ = [
+    "Algorithm",
+    "Callback",
+    "Config",
+    "Interrupted",
+    "Optimizer",
+    "RunError",
+    "Source",
+    "Trainer",
+    "evolution",
+    "extending",
+    "main",
+    "offline",
+    "train",
+]
+
+# Imported on use: importing torch takes seconds, and `rl list` does not need it.
+_HOMES = {
+    "Algorithm": "algorithm",
+    "Callback": "callback",
+    "Config": "config",
+    "Optimizer": "optimizer",
+    "Source": "algorithm",
+    "Trainer": "trainer",
+    "train": "trainer",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, and `rl list` does not need it.
-    if name in __all__:
-        from . import trainer
-
-        return getattr(trainer, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f".{_HOMES.get(name, name)}", __name__)
+    return getattr(module, name) if name in _HOMES else module
