@@ -1,10 +1,13 @@
 """What a run stores comes back whole, or is refused with the reason."""
 
+import json
+
 import pytest
 import torch
 from tensordict import TensorDict
 
-from rl_trainers import RunError, Trainer, state_file, train
+from rl_trainers import RunError, Trainer, migrations, train
+from rl_trainers.settings import parse_yaml
 from rl_trainers.state_file import load_state, save_state
 
 SMALL = {"num_envs": 4, "rollout_steps": 8, "hidden": [8], "steps": 64, "quiet": True}
@@ -29,7 +32,7 @@ def test_a_damaged_file_is_refused(harm, tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(state_file, "FORMAT", 2)
+        patch.setattr(migrations, "FORMAT", 2)
         save_state({}, tmp_path / "state")
     with pytest.raises(RunError, match="has format 2"):
         load_state(tmp_path / "state")
@@ -69,3 +72,29 @@ def test_a_buffer_that_cannot_fit_names_the_flag(tmp_path):
     with pytest.raises(RunError, match="smaller --buffer-size"):
         train("dqn", env="CartPole-v1", out=tmp_path, buffer_size=10**13, **SMALL)
     assert train("dqn", env="CartPole-v1", out=tmp_path, buffer_size=1000, **SMALL).steps == 64
+
+
+def test_an_old_run_passes_through_each_later_migration_once(tmp_path, monkeypatch):
+    train("a2c", env="CartPole-v1", out=tmp_path, **SMALL)
+
+    def more_episodes(state, path):
+        if path.name == "trainer.safetensors":
+            state["tally"]["episodes"] += 1000
+        return state
+
+    halve, add = (lambda old, _: old | {"gamma": old["gamma"] / 2}), (lambda old, _: old | {"seed": 7})
+    monkeypatch.setattr(migrations, "FORMAT", 4)
+    monkeypatch.setattr(migrations, "SETTINGS", {1: halve, 3: add})
+    monkeypatch.setattr(migrations, "STATES", {2: more_episodes})
+    gamma = parse_yaml((tmp_path / "config.yaml").read_text(), "")["gamma"]
+    for steps in (96, 128):
+        config = Trainer.load(tmp_path, steps=steps).run(quiet=True).config
+        summary = json.loads((tmp_path / "summary.json").read_text())
+        assert (config.gamma, config.seed) == (gamma / 2, 7)
+        assert (summary["format"], summary["episodes"] // 1000) == (4, 1)
+
+
+def test_a_checkpoint_is_as_readable_as_any_other_file(tmp_path):
+    save_state({"weights": torch.zeros(4)}, tmp_path / "state")
+    (tmp_path / "other").touch()
+    assert (tmp_path / "state").stat().st_mode == (tmp_path / "other").stat().st_mode

@@ -17,7 +17,7 @@ STATE = "trainer.safetensors"
 class Checkpoints:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.best = path / "best.safetensors"
+        self.best, self._partial = path / "best.safetensors", path / "partial"
 
     def all(self) -> list[Path]:
         """Oldest first."""
@@ -39,7 +39,7 @@ class Checkpoints:
     @contextmanager
     def new(self, steps: int, keep: int) -> Iterator[Path]:
         """An empty folder for this learner to fill. Older checkpoints go once it is whole and on disk."""
-        partial, leading = self.path / "partial", learners.rank() == 0
+        partial, leading = self._partial, learners.rank() == 0
         if leading:
             shutil.rmtree(partial, ignore_errors=True)
         learners.gather(None)
@@ -52,16 +52,24 @@ class Checkpoints:
                 if path.is_file():
                     _flush(path)
             partial.rename(self.path / str(steps))
-            for old in self.all()[:-keep]:
-                # Renamed first, so that a kill leaves no half of a checkpoint under its number.
-                shutil.rmtree(old.rename(partial))
+            self.prune(keep)
         learners.gather(None)
 
+    def prune(self, keep: int) -> None:
+        """Removes all but the latest `keep`, and what a kill left of another."""
+        shutil.rmtree(self._partial, ignore_errors=True)
+        for old in self.all()[:-keep]:
+            # Renamed first, so that a kill leaves no half of a checkpoint under its number.
+            shutil.rmtree(old.rename(self._partial))
+
     def save_best(self, state: dict[str, Any]) -> None:
-        partial = self.path / ".best.partial"
+        # In the folder that is cleared, because safetensors writes under a random name of its own.
+        self._partial.mkdir(parents=True, exist_ok=True)
+        partial = self._partial / self.best.name
         save_state(state, partial)
         _flush(partial)
         partial.replace(self.best)
+        shutil.rmtree(self._partial, ignore_errors=True)
 
 
 def own_part(checkpoint: Path) -> Path:

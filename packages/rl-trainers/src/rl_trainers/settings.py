@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
+from . import migrations
 from .config import Config, describe
 from .errors import RunError, unknown
 
-FORMAT = 1
 MAX_FILE_BYTES = 2**20
 
 
@@ -38,12 +38,8 @@ def read_settings(path: Path) -> dict[str, Any]:
         return {}
     if not isinstance(settings, dict):
         raise RunError(f"{path} should hold lines of `key: value`, with a space after the colon.")
-    version = settings.pop("format", FORMAT)
-    if version != FORMAT:
-        raise RunError(
-            f"{path} has format {version}; this release reads format {FORMAT}. Upgrade rl-trainers."
-        )
-    return _with_underscores(settings, str(path))
+    version = settings.pop("format", migrations.FORMAT)
+    return migrations.upgraded(_with_underscores(settings, str(path)), version, path, migrations.SETTINGS)
 
 
 def _with_underscores(settings: Mapping[Any, Any], origin: str) -> dict[str, Any]:
@@ -92,6 +88,7 @@ def validate(
             raise RunError(f"{algorithm} has no {name}: it {config_type.refused[name]}.")
         if name not in names:
             hint = f"`rl train {algorithm} --help` lists the settings."
+            hint += " If a later release wrote the file, upgrade rl-trainers." * (name in origins)
             raise unknown(f"setting{origins.get(name, '')}:", name, names, hint)
     try:
         return TypeAdapter(config_type).validate_python(settings)
@@ -102,7 +99,7 @@ def validate(
             raise RunError(reason) from None
         name = str(error["loc"][0])
         if error["type"] == "missing":
-            raise RunError(f"{algorithm} needs --{name}. {names[name][1]}") from None
+            raise RunError(f"{algorithm} needs --{name.replace('_', '-')}. {names[name][1]}") from None
         reason = reason.replace("a valid tuple", "a list, such as [64, 64]")
         raise RunError(f"{name}{origins.get(name, '')} is {settings[name]!r:.80}, but {reason}.") from None
 
@@ -111,7 +108,7 @@ def to_yaml(algorithm: str, config: Config) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.representer.sort_base_mapping_type_on_output = False
     try:
-        yaml.dump({"format": FORMAT, "algorithm": algorithm} | dataclasses.asdict(config), text)
+        yaml.dump(migrations.stamped({"algorithm": algorithm} | dataclasses.asdict(config)), text)
     except YAMLError as error:
         raise RunError(f"Settings must be plain numbers, text, lists and dicts: {error}") from None
     return text.getvalue()

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from . import migrations
 from .errors import RunError
 
-FORMAT = 1
 _TENSOR = "$tensor"
 
 
@@ -30,7 +31,13 @@ def save_state(state: Any, path: Path) -> None:
         return {_TENSOR: name}
 
     tree = json.dumps(state, default=set_aside)
-    save_file(tensors, path, {"format": str(FORMAT), "tree": tree, "crc32": _checksum(tree, tensors)})
+    header = migrations.stamped({"tree": tree, "crc32": _checksum(tree, tensors)})
+    # Safetensors makes a file that only its owner can read, whatever the umask allows.
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {name: str(value) for name, value in header.items()})
+    with suppress(OSError):  # Some network file systems have no modes.
+        path.chmod(mode)
 
 
 def load_state(path: Path) -> Any:
@@ -40,15 +47,14 @@ def load_state(path: Path) -> Any:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise RunError(f"{path} is damaged or cut short: {error}") from None
-    if header.get("format") != str(FORMAT):
-        found = header.get("format")
-        raise RunError(f"{path} has format {found}; this release reads format {FORMAT}. Upgrade rl-trainers.")
+    version = migrations.readable(header.get("format"), path)
     tree = header.get("tree", "")
     if header.get("crc32") != _checksum(tree, tensors):
         raise RunError(f"{path} is damaged: its checksum does not match its contents.")
-    return json.loads(
+    state = json.loads(
         tree, object_hook=lambda node: tensors[node[_TENSOR]].clone() if _TENSOR in node else node
     )
+    return migrations.upgraded(state, version, path, migrations.STATES)
 
 
 def _checksum(tree: str, tensors: dict[str, torch.Tensor]) -> str:

@@ -49,7 +49,23 @@ def resume(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         if trainer.steps < trainer.config.steps:
             _run(trainer)
         else:
+            _finish(trainer)
             print(f"{trainer.path} has taken {trainer.steps:,} steps already. For more, raise --steps.")
+
+
+def _finish(trainer: "Trainer") -> None:
+    """Does what follows the last checkpoint again, as a kill may have kept the run from its last files."""
+    from .. import learners
+    from ..run_folder import RunFolder
+    from ..settings import read_settings
+
+    folder = RunFolder(trainer.path)
+    # A total that was given by mistake is not written into the run.
+    if read_settings(folder.config).get("steps") == trainer.config.steps:
+        trainer.run(quiet=True)
+        if not learners.rank():
+            with folder.locked():
+                folder.checkpoints.prune(trainer.config.keep_checkpoints)
 
 
 def _run(trainer: "Trainer") -> None:
