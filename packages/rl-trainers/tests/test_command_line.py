@@ -49,6 +49,9 @@ def test_train_resume_and_eval_share_one_run_folder(tmp_path, capsys):
 
     assert main(["resume", str(run)]) == 0
     assert "128 steps already" in capsys.readouterr().out
+    assert main(["resume", str(run), "--steps", "10"]) == 0
+    assert "128 steps already" in capsys.readouterr().out
+    assert read_settings(run / "config.yaml")["steps"] == 128
 
     assert main(["eval", str(run), "--episodes", "3", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -100,6 +103,7 @@ def test_an_existing_folder_is_never_overwritten(tmp_path, capsys):
         ("train dqn --env Pendulum-v1", "Try sac"),
         ("train dqn --env CartPole-v1 --hindsight 0.8", "achieved_goal"),
         ("train dqn --env probe/BitFlip --hindsight 0.8 --memory gru", "cannot go with memory"),
+        ("eval nowhere --episodes 0", "at least one episode"),
         ("resume nowhere", "not a run folder"),
     ],
 )
@@ -122,6 +126,11 @@ def test_help_shows_inherited_lines_with_the_algorithms_own_defaults(capsys):
         main(["train", "ppo", "--help"])
     assert stop.value.code == 0
     assert "between rounds of learning. (default: 128)" in " ".join(capsys.readouterr().out.split())
+
+
+def test_version_names_what_is_installed(capsys):
+    assert main(["--version"]) == 0
+    assert f"gymnasium {gymnasium.__version__}\n" in capsys.readouterr().out
 
 
 def test_list_names_every_algorithm_without_importing_torch():

@@ -1,8 +1,9 @@
+import json
 import statistics
 
 import pytest
 import torch
-from colour_task import ColourTask, learned, logged
+from colour_task import COLOURS, ColourTask, learned, logged
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -222,3 +223,26 @@ def test_the_command_line_trains_and_evaluates(task, tmp_path, capsys):
     assert "Mean return 1.00 over 6 episodes" in capsys.readouterr().out
     assert main(["train", "grpo", "--model", task.model]) == 1
     assert "grpo needs --task" in capsys.readouterr().err
+
+
+def test_a_run_is_evaluated_from_another_folder_and_shows_its_replies(task, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(task.folder)
+    task.train("grpo", tmp_path, model="model", task="prompts.jsonl", reward="rewards.py:first_word", steps=8)
+    monkeypatch.chdir(tmp_path)
+    assert main(["eval", ".", "--replies", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert [reply["reward"] for reply in result["replies"]] == result["returns"]
+    for reply in result["replies"]:
+        asked, said = (message["content"].split() for message in reply["messages"])
+        assert (reply["reward"] == 1) == (said[:1] == [COLOURS[asked[-1]]])
+    assert main(["eval", ".", "--replies"]) == 0
+    assert capsys.readouterr().out.count("\nassistant: ") == 6
+
+
+def test_resuming_a_finished_run_writes_the_model_that_a_kill_kept_it_from(task, tmp_path):
+    task.train("sft", tmp_path, steps=1)
+    weights = (tmp_path / "model" / "adapter_model.safetensors").read_bytes()
+    (tmp_path / "model").rename(tmp_path / ".model.partial")
+    assert main(["resume", str(tmp_path)]) == 0
+    assert (tmp_path / "model" / "adapter_model.safetensors").read_bytes() == weights
+    assert not (tmp_path / ".model.partial").exists()

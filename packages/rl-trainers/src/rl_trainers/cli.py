@@ -1,9 +1,10 @@
 """The `rl` command. Torch is imported only by the commands that need it."""
 
 import argparse
-import importlib
+import importlib.metadata
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from .errors import Interrupted, RunError, unknown
 
@@ -20,6 +21,13 @@ COMMANDS = {
     "estimate": ("datasets", "estimate", "Estimate a run's discounted return from a dataset."),
     "list": ("training", "list_algorithms", "List the algorithms."),
 }
+_LAYERS = ("layers", "specs", "buffers", "envs", "collectors", "objectives", "llm", "trainers")
+
+
+def _versions() -> Iterator[str]:
+    for name in (*(f"rl-{layer}" for layer in _LAYERS), "torch", "tensordict", "gymnasium"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            yield f"{name} {importlib.metadata.version(name)}"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,7 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("usage: rl COMMAND ...\n\nTrain and evaluate reinforcement-learning agents.\n\ncommands:")
             for listed, (*_, summary) in COMMANDS.items():
                 print(f"  {listed:<10}{summary}")
-            print("\nexample: rl train ppo --env CartPole-v1")
+            print("\n`rl COMMAND --help` explains one, and `rl --version` shows what is installed.")
+            print("example: rl train ppo --env CartPole-v1")
+            return 0
+        if name == "--version":
+            print(*_versions(), sep="\n")
             return 0
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS, "`rl --help` shows them all.")

@@ -1,7 +1,8 @@
 """The errors that the `rl` command reports as one message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RunError(Exception):
@@ -20,7 +21,17 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+@contextmanager
+def explained() -> Iterator[None]:
+    """The lower layers' refusals name their cause, so the command shows them without a traceback."""
+    try:
+        yield
+    except (ValueError, ImportError, MemoryError) as error:
+        raise RunError(str(error)) from error
+
+
 def unknown(kind: str, name: object, choices: Iterable[str], hint: str) -> RunError:
-    """The error for a name that is not among `choices`, suggesting the nearest one."""
-    nearest = difflib.get_close_matches(str(name).lower(), list(choices), n=1, cutoff=0)
-    return RunError(f"Unknown {kind} {name!r}. Did you mean {nearest[0]!r}? {hint}")
+    """The error for a name that is not among `choices`, suggesting one that is near."""
+    nearest = difflib.get_close_matches(str(name).lower(), list(choices), n=1, cutoff=0.5)
+    guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return RunError(f"Unknown {kind} {name!r}.{guess} {hint}")

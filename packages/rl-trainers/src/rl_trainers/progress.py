@@ -13,6 +13,7 @@ SECONDS_BETWEEN_BARS = 0.2
 class ProgressReport:
     def __init__(self, steps: int, total: int, *, quiet: bool) -> None:
         self._first_steps, self._total, self._quiet = steps, total, quiet
+        self._steps = steps
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(bar_width=None),
@@ -39,12 +40,14 @@ class ProgressReport:
 
     def show(self, steps: int, mean_return: float | None) -> None:
         self._shown = time.monotonic()
-        if self._quiet or steps == self._first_steps:
+        if self._quiet or steps == self._steps:
             return
+        self._steps = steps
         speed = (steps - self._first_steps) / max(self._shown - self._started, 1e-6)
         left = timedelta(seconds=round(max(self._total - steps, 0) / speed))
         score = "-" if mean_return is None else f"{mean_return:,.2f}"
-        text = f"{steps:,}/{self._total:,} steps  return {score}  {speed:,.0f} steps/s  {left} left"
+        pace = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
+        text = f"{steps:,}/{self._total:,} steps  return {score}  {pace} steps/s  {left} left"
         if self._bar.disable:
             self._console.print(text)
         else:

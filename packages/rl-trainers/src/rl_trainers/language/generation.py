@@ -16,10 +16,9 @@ from rl_llm.engines import Engine, Replicas, TransformersEngine, VLLMEngine
 from rl_llm.tasks import Episode
 
 from .. import learners
-from ..errors import RunError
+from ..errors import RunError, explained
 from ..state_file import load_state, save_state
 from .batches import as_batch, own_share
-from .learner import explained
 
 if TYPE_CHECKING:
     from .online import Online

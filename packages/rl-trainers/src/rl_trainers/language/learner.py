@@ -3,8 +3,7 @@
 import copy
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -22,7 +21,8 @@ from rl_objectives.losses import LossOutput
 from .. import learners
 from ..algorithm import Algorithm, Metrics
 from ..config import Config, Count, Fraction, Positive, Ranges, Size
-from ..errors import RunError
+from ..errors import RunError, explained
+from ..paths import Absolute, absolute
 from .batches import totals
 
 LORA_LR, FULL_LR = 2e-4, 1e-5
@@ -37,7 +37,7 @@ class LanguageConfig(Config):
         "env": "trains a language model; for a text env, give --task env:ID"
     }
 
-    model: str
+    model: Annotated[str, Absolute]
     """A transformers model or peft adapter: a hub name or a folder."""
     steps: Count = 200
     """Batches to train on."""
@@ -76,15 +76,11 @@ class LanguageConfig(Config):
     def __post_init__(self) -> None:
         if self.lr is None:
             object.__setattr__(self, "lr", LORA_LR if self.lora_rank else FULL_LR)
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    """rl-llm's errors name their cause, so the command shows them without a traceback."""
-    try:
-        yield
-    except (ValueError, ImportError) as error:
-        raise RunError(str(error)) from error
+        for name in ("dataset", "held_out_file", "task", "reward"):
+            value = getattr(self, name, None)
+            # A bare word is a built-in task or reward, even if a folder has that name.
+            if value is not None and not (name in ("task", "reward") and value.isidentifier()):
+                object.__setattr__(self, name, absolute(value))
 
 
 class LanguageAlgorithm(Algorithm):
@@ -146,7 +142,9 @@ class LanguageAlgorithm(Algorithm):
     def parts(self, batch: TensorDict) -> list[list[int]]:
         """The rows of each micro-batch. Rows with nothing masked are in none."""
         shared = models.shares_prefixes(self.model, batch["tokens"].shape[-1])
-        return micro_batches(batch["tokens"], batch["mask"], self.config.micro_batch_tokens, share_prefixes=shared)
+        return micro_batches(
+            batch["tokens"], batch["mask"], self.config.micro_batch_tokens, share_prefixes=shared
+        )
 
     @torch.no_grad()
     def in_parts(self, batch: TensorDict, function: Callable[[TensorDict], Tensor], *shape: int) -> Tensor:

@@ -13,14 +13,15 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_llm.conversations import Encoded, hold_out, read_demonstrations, read_preferences
+from rl_llm.conversations import Encoded, read_demonstrations, read_preferences
+from rl_llm.conversations.splits import hold_out
 from rl_llm.tasks import Prompt, Task, TaskConfig
 
 from ..config import Count, Size
-from ..errors import RunError
+from ..errors import RunError, explained
 from ..state_file import load_state, save_state
 from .batches import as_batch, own_share
-from .learner import LanguageAlgorithm, LanguageConfig, explained
+from .learner import LanguageAlgorithm, LanguageConfig
 from .playing import Player
 
 Example = Sequence[Encoded]

@@ -9,8 +9,8 @@ from typing import Any
 from rl_llm.engines import Engine, Sampling, TransformersEngine
 from rl_llm.tasks import Episode, Prompt, Task, TaskConfig, make_task, play
 
-from ..errors import RunError
-from .learner import LanguageAlgorithm, explained
+from ..errors import RunError, explained
+from .learner import LanguageAlgorithm
 
 
 class Player:
@@ -20,6 +20,8 @@ class Player:
         self._learner, self._config, self._max_new_tokens = learner, config, max_new_tokens
         self._task: Task | None = None
         self._users = 0
+        self.evaluated: list[Episode] = []
+        """The episodes of the last evaluation."""
         with self.opened() as task, explained():
             if learner.max_length is not None:
                 task.check(learner.chat, learner.max_length, max_new_tokens)
@@ -63,6 +65,7 @@ class Player:
             if not task.held_out:
                 raise RunError("The task has no held-out prompts. Raise --held-out or give --held-out-file.")
             played = self.play(task, task.held_out[:episodes], engine, 1, str(seed), temperature=temperature)
+        self.evaluated = played
         rewards = [episode.reward for episode in played if episode.reward is not None]
         if not rewards:
             raise RunError(f"No held-out episode got a reward. The first: {played[0].error}")

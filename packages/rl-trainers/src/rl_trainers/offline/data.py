@@ -1,14 +1,10 @@
 """Opens a run's dataset, checks it against the env, and gives its batches the env's shapes and dtypes."""
 
-import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -16,32 +12,14 @@ from rl_buffers import FrameStack, datasets
 from rl_buffers.datasets import Dataset
 from rl_specs import Bounded
 
-from ..errors import RunError
+from ..errors import RunError, explained
 from ..networks.encoder import is_image
 from ..networks.leaves import Path, category_counts, leaves
+from ..paths import Absolute
 
-_KEPT: tuple[str, ...] = (
-    "observation",
-    "action",
-    "action_mask",
-    "is_init",
-    "index",
-    "mask",
-    "discount",
-    "return_to_go",
-)
-_KEPT += ("episode_step",)
+_KEPT = ["observation", "action", "action_mask", "is_init"]
+_KEPT += ["index", "mask", "discount", "return_to_go", "episode_step"]
 _KEPT_NEXT = ("observation", "action_mask", "reward", "terminated", "truncated", "done")
-
-
-def _absolute(value: Any) -> Any:
-    """So that a run can be resumed from any folder. URLs and names such as `minari:ID` stay as they are."""
-    if isinstance(value, str | os.PathLike) and os.path.exists(path := os.path.expanduser(value)):
-        return os.path.abspath(path)
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Absolute = BeforeValidator(_absolute)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,19 +30,10 @@ class DataSettings:
     """Options of its format, such as '{max_steps: 1000}' or '{columns: {action: torque}}'."""
 
 
-@contextmanager
-def reading() -> Iterator[None]:
-    """Turns what a dataset can be refused with into the command's kind of error."""
-    try:
-        yield
-    except (ValueError, ImportError, MemoryError) as error:
-        raise RunError(str(error)) from error
-
-
 def open_dataset(agent: Any, **options: Any) -> Dataset:
     """The dataset of `agent.config`. `options` are those of `ReplayBuffer`."""
     config = agent.config
-    with reading():
+    with explained():
         fit = _Fit(datasets.load(config.dataset, **config.dataset_options, seed=0), agent)
         options |= {"on_sample": fit, "frame_stack": fit.frame_stack, "seed": 0, "verify": False}
         return datasets.load(config.dataset, **config.dataset_options | options)

@@ -18,7 +18,8 @@ from ..errors import RunError
 from ..networks.actions import RelaxedActions
 from ..networks.heads import ActionCritic
 from ..networks.policy import Policy
-from .data import Absolute, DataSettings, open_dataset
+from ..paths import Absolute
+from .data import DataSettings, open_dataset
 from .noisy import Noisy
 from .sources import Recorded
 

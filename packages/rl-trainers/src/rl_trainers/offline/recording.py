@@ -13,9 +13,8 @@ from rl_buffers import datasets
 from rl_envs import Env
 from rl_specs import to_gymnasium
 
-from ..errors import RunError
+from ..errors import RunError, explained
 from ..randomness import Randomness
-from .data import reading
 from .noisy import Noisy
 
 _ENVS, _CHUNK = 16, 32
@@ -56,7 +55,7 @@ def record(
                 if len(returns) >= most_episodes or taken >= most_steps:
                     return
 
-    with policy.task.maker(int(min(most_episodes, _ENVS)))() as env, reading():
+    with policy.task.maker(int(min(most_episodes, _ENVS)))() as env, explained():
         options: dict[str, Any] = {}
         if os.fspath(out).startswith("minari:"):
             options["observation_space"] = to_gymnasium(env.observation_spec.to("cpu"))
