@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import re
 import statistics
 from collections import Counter
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -18,7 +20,7 @@ from rl_trainers.evolution import Member, Population, development
 from rl_trainers.evolution.config import EvolutionConfig
 from rl_trainers.evolution.genes import Hyperparameter, Size
 from rl_trainers.evolution.genome import Genome
-from rl_trainers.evolution.member import select
+from rl_trainers.evolution.selection import select
 
 TINY = {"env": "probe/Cue", "hidden": [8], "num_envs": 2, "rollout_steps": 4, "eval_episodes": 2}
 SHORT = {"population": 2, "steps": 24, "generation_steps": 8}
@@ -35,6 +37,16 @@ def create(algorithm, out, **settings):
 
 def weights(run):
     return Trainer.load(run).algorithm.state_dict()
+
+
+@pytest.fixture
+def always_mutating(monkeypatch):
+    """Each member but the elites mutates, however it scored."""
+
+    def choose(members, config, random):
+        return [(each, "elite" if slot < config.elites else "mutated") for slot, each in enumerate(members)]
+
+    monkeypatch.setattr("rl_trainers.evolution.population.select", choose)
 
 
 @pytest.mark.parametrize(
@@ -60,23 +72,54 @@ def test_sizes_move_one_entry_or_the_length():
     assert reached("hidden.depth", (1, 4), (64, 32)) == {"[64]", "[64, 32, 32]"}
 
 
+def generation(*windows, baseline=-1.0, noise=0.0):
+    """A pair of a window and a number is a member with a baseline of its own."""
+    pairs = [window if isinstance(window, tuple) else (window, baseline) for window in windows]
+    return [
+        Member(
+            f"0-{slot}", None, "drawn", {}, scores=scores, noise=noise, baseline=start, baseline_noise=noise
+        )
+        for slot, (scores, start) in enumerate(pairs)
+    ]
+
+
+def fates(members, **settings):
+    config = EvolutionConfig(population=len(members), tournament=len(members), **settings)
+    return [f"{parent.name} {fate}" for parent, fate in select(members, config, Random(0))]
+
+
 def test_a_tournament_favours_ranks_as_its_size_says_and_keeps_the_elite():
-    windows = [[0.0, 5.0], [4.0, 2.0], [], [1.0, 1.0], [0.0, 0.0]]
-    members = [Member(f"0-{slot}", None, "drawn", {}, scores=scores) for slot, scores in enumerate(windows)]
-    random = Random(0)
-    draws = [select(members, EvolutionConfig(population=5, tournament=2), random) for _ in range(250)]
-    chosen = [draws[0][0], *(each for draw in draws for each in draw[1:])]
-    assert chosen[0] == (members[1], True)
-    assert sum(elite for _, elite in chosen) == 1
+    members, random = generation([0.0, 5.0], [4.0, 2.0], [], [1.0, 1.0], [0.0, 0.0]), Random(0)
+    draws = [select(members, EvolutionConfig(population=5, tournament=2), random) for _ in range(1000)]
+    assert all(draw[0] == (members[1], "elite") for draw in draws)
     # Of the six pairs of the four that did not fail, the fittest is in three and the last wins none.
-    shares = {name: count / 1000 for name, count in Counter(member.name for member, _ in chosen).items()}
-    assert shares == pytest.approx({"0-1": 3 / 6, "0-0": 2 / 6, "0-3": 1 / 6}, abs=0.04)
+    for place in (3, 4):
+        shares = {
+            name: count / 1000 for name, count in Counter(draw[place][0].name for draw in draws).items()
+        }
+        assert shares == pytest.approx({"0-1": 3 / 6, "0-0": 2 / 6, "0-3": 1 / 6}, abs=0.04)
 
 
 def test_a_lead_within_the_noise_replaces_nobody_and_a_clear_one_does():
-    config = EvolutionConfig(population=4, tournament=4)
-    members = [Member(f"0-{slot}", None, "drawn", {}, scores=[-slot], noise=2.5) for slot in range(4)]
-    assert [parent.name for parent, _ in select(members, config, Random(0))] == ["0-0", "0-1", "0-2", "0-0"]
+    members = generation([0], [-1], [-2], [-3], baseline=-20, noise=2.5)
+    assert fates(members) == ["0-0 elite", "0-1 kept", "0-2 kept", "0-0 mutated"]
+
+
+def test_until_one_improves_those_in_a_dip_are_kept_and_the_idle_are_drawn_anew():
+    # A gain counts from 2 * sqrt(10^2 + 10^2), which is 28.3.
+    members = generation([-1172], [-1200], [-1210], [-1400], [-1600], baseline=-1200, noise=10)
+    assert fates(members) == ["0-0 elite", "0-1 drawn", "0-2 drawn", "0-3 kept", "0-4 kept"]
+    members[0].scores = [-1171]
+    assert fates(members) == ["0-0 elite", *["0-0 mutated"] * 4]
+
+
+def test_a_child_that_only_holds_on_to_its_parents_score_does_not_spread():
+    members = generation(([300, 300], 300), ([300, 290], 300), ([150, 250], 100), ([100, 100], 100), noise=10)
+    assert fates(members) == ["0-0 elite", "0-1 kept", "0-2 kept", "0-2 mutated"]
+
+
+def test_a_population_of_elites_is_random_search():
+    assert fates(generation([1], [9], [-5]), elites=3) == ["0-1 elite", "0-0 elite", "0-2 elite"]
 
 
 @pytest.mark.parametrize(
@@ -89,21 +132,25 @@ def test_declared_ranges_name_settings_that_exist(name):
 
 
 def test_members_are_scored_on_common_seeds_and_fitness_follows_the_lineage(tmp_path, monkeypatch):
-    seeds, scores = [], iter(range(100))
+    # Each first member is also scored before it trains.
+    seeds, scores = [], iter([5, 5, 6, 4, 3, 9, 10, 12])
 
     def evaluate(self, episodes=None, *, seed=None):
         seeds.append(seed)
         return [float(next(scores))]
 
     monkeypatch.setattr(Trainer, "evaluate", evaluate)
-    population = create("a2c", tmp_path, tournament=2).run(quiet=True)
-    assert seeds[::2] == seeds[1::2]
-    assert len(set(seeds)) == 3
-    assert [[(m.parent, m.scores) for m in members] for members in population.history] == [
-        [(None, [0]), (None, [1])],
-        [("0-1", [1, 2]), ("0-1", [1, 3])],
-        [("1-1", [3, 4]), ("1-1", [3, 5])],
+    population = create("a2c", tmp_path, tournament=2, mutations={"hyperparameters": 1}).run(quiet=True)
+    assert seeds == [seeds[0]] * 6 + [seeds[-1]] * 2
+    assert seeds[0] != seeds[-1]
+    assert [[(m.parent, m.mutation, m.baseline, m.scores) for m in each] for each in population.history] == [
+        [(None, "given", 5, [5]), (None, "drawn", 6, [4])],
+        [("0-0", "elite", 5, [5, 3]), ("0-1", "drawn", 4, [4, 9])],
+        [("1-1", "elite", 4, [9, 10]), ("1-1", "hyperparameters", 9, [9, 12])],
     ]
+    before, after = (members[1].genes for members in population.history[:2])
+    changed = {name for name in before if before[name] != after[name]}
+    assert changed == {"lr", "gamma", "gae_lambda", "entropy_coef"}
     assert population.total_steps == 48
     assert_close(weights(population.best), weights(tmp_path / "members/2-1"))
     assert sorted(path.name for path in (tmp_path / "members").iterdir()) == ["2-0", "2-1"]
@@ -136,7 +183,7 @@ def test_selection_climbs_to_a_learning_rate_that_the_first_members_lack(tmp_pat
 
 
 def only(*sizes):
-    """Architecture mutations of these sizes alone, in a population of one that always mutates."""
+    """Architecture mutations of these sizes alone, in a population of one."""
     held = ["hidden", "hidden.depth", "memory_size", "memory_layers", "channels", "channels.depth", "kernels"]
     ranges = {name: None for name in [*held, "image_features"] if name not in sizes}
     return {"population": 1, "elites": 0, "mutations": {"architecture": 1}, "ranges": ranges}
@@ -176,6 +223,7 @@ FAMILIES = [
 
 
 @pytest.mark.parametrize(("algorithm", "settings", "size"), FAMILIES)
+@pytest.mark.usefixtures("always_mutating")
 def test_each_family_trains_on_after_its_networks_are_resized(tmp_path, algorithm, settings, size):
     if "offline_steps" in settings:
         rollout = rl_envs.make("probe/Cue", 8, seed=0, **settings["env_options"]).rollout(3)
@@ -194,6 +242,7 @@ def test_each_family_trains_on_after_its_networks_are_resized(tmp_path, algorith
 
 
 @pytest.mark.parametrize(("kind", "gene"), [("activation", "activation"), ("weights", None), ("none", None)])
+@pytest.mark.usefixtures("always_mutating")
 def test_a_mutation_changes_only_what_it_names(tmp_path, kind, gene):
     frozen = {"lr": 1e-12, "start": "given", "elites": 0, "population": 1, "steps": 8, "mutations": {kind: 1}}
     before = weights(create("a2c", tmp_path, **frozen).run(quiet=True).best)
@@ -207,6 +256,7 @@ def test_a_mutation_changes_only_what_it_names(tmp_path, kind, gene):
     assert torch.allclose(weights(population.best)[name], before[name]) == (kind != "weights")
 
 
+@pytest.mark.usefixtures("always_mutating")
 def test_the_options_of_an_own_network_evolve(tmp_path):
     file = tmp_path / "evolving_layer.py"
     file.write_text(
@@ -219,6 +269,7 @@ def test_the_options_of_an_own_network_evolve(tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.usefixtures("always_mutating")
 def test_a_language_model_mutates_scalars_only(tmp_path):
     from colour_task import ColourTask
 
@@ -260,7 +311,7 @@ def test_a_shared_buffer_holds_every_step_of_every_member_once(tmp_path, setting
             assert torch.equal(episode["observation"][1:], episode["next", "observation"][:-1])
 
 
-@pytest.mark.parametrize("stop_at", [pytest.param(1, marks=pytest.mark.heavy), 4])
+@pytest.mark.parametrize("stop_at", [*(pytest.param(call, marks=pytest.mark.heavy) for call in (2, 3)), 6])
 def test_a_stopped_population_goes_on_to_the_same_result(tmp_path, monkeypatch, stop_at):
     whole = create("dqn", tmp_path / "whole", share_replay=True).run(quiet=True)
     calls, evaluate = iter(range(100)), Trainer.evaluate
@@ -289,6 +340,7 @@ def test_a_member_that_diverges_is_left_out_and_the_rest_go_on(tmp_path, capsys)
         create("a2c", tmp_path / "none", start="drawn", **wild).run()
 
 
+@pytest.mark.usefixtures("always_mutating")
 def test_a_mutation_that_cannot_be_built_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(development, "_ATTEMPTS", 2)
     settings = rich(observation="pixels") | only("kernels") | {"steps": 16}
@@ -296,6 +348,21 @@ def test_a_mutation_that_cannot_be_built_is_given_up(tmp_path, monkeypatch):
     settings["ranges"] |= {"kernels": [side, side + 1]}
     child = create("a2c", tmp_path, kernels=[side], **settings).run(quiet=True).fittest
     assert (child.mutation, child.genes["kernels"]) == ("none", (side,))
+
+
+@pytest.mark.parametrize("name", ["evolution.yaml", "history.json", "members/1-0/member.json"])
+def test_a_file_of_a_newer_format_is_refused_and_stays(tmp_path, name):
+    create("a2c", tmp_path, steps=16, population=1).run(quiet=True)
+    if "member" in name:  # As a kill leaves it, before the generation is on record.
+        history = json.loads((tmp_path / "history.json").read_text())
+        (tmp_path / "history.json").write_text(
+            json.dumps(history | {"generations": history["generations"][:1]})
+        )
+    newer, found = re.subn(r'(format"?): \d+', r"\1: 99", (tmp_path / name).read_text())
+    (tmp_path / name).write_text(newer)
+    with pytest.raises(RunError, match=rf"{Path(name).name} has format 99.*Upgrade"):
+        Population.load(tmp_path).run(quiet=True)
+    assert (found, (tmp_path / name).read_text()) == (1, newer)
 
 
 def test_a_target_return_ends_the_population(tmp_path):

@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from test_evolution import create, weights
+from test_evolution import always_mutating, create, weights  # noqa: F401
 from test_train_on_ray import cluster, ray  # noqa: F401
 from torch.testing import assert_close
 
@@ -44,6 +44,7 @@ def test_members_on_ray_give_the_same_result(ray, cluster, tmp_path):  # noqa: F
     assert_same_as_in_process(on_ray.run(quiet=True), tmp_path / "alone", steps=24)
 
 
+@pytest.mark.usefixtures("always_mutating")
 def test_a_member_with_collectors_of_its_own_sends_them_its_new_networks(tmp_path):
     memory = {"memory": "gru", "memory_size": 8, "sequence_length": 2, "workers": 1, "steps": 16}
     ranges = dict.fromkeys(["hidden", "hidden.depth", "memory_layers"])

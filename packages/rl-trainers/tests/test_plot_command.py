@@ -80,6 +80,14 @@ def test_a_curve_ends_with_its_shortest_run_and_says_so(write_run, capsys):
     assert blue.sum() > 500
 
 
+def test_a_population_stands_for_its_best_member(write_run, tmp_path, capsys):
+    for name, last in {"best": 9, "members/3-0": 9, "members/3-1": 2}.items():
+        write_run(f"many/{name}", [1, last])
+    (tmp_path / "runs/many/evolution.yaml").touch()
+    assert main(["plot", "runs"]) == 0
+    assert "Toy, ppo: return 9 at 200 steps." in capsys.readouterr().out
+
+
 def test_users_text_stays_text(write_run):
     write_run("a", [1, 2], env="'<b>$x^$ & \\frac'", algorithm="_mine")
     assert main(["plot", "runs", "--out", "c.svg", "--title", "$5 to $6\x07"]) == 0
@@ -101,7 +109,8 @@ def test_a_spreadsheets_file_and_a_half_written_line_are_read(write_run, capsys)
         (["--out", "runs/a/metrics.csv"], None, "ends in .png or .svg"),
         (["--points", "1e9"], None, "between 2 and 2,000"),
         (["nowhere"], None, "nowhere holds no run"),
-        ([], "steps;return\n1;2\n", "names between commas"),
+        ([], "steps;return\n1;2,5\n", "has semicolons between its cells"),
+        ([], "step,return\n1,2\n", "one of them `steps`"),
         ([], "steps,return\n1,2\n2,high\n", "line 3: could not convert string to float: 'high'"),
         ([], "steps\n", "no row yet"),
     ],
@@ -130,9 +139,10 @@ def test_plotting_and_the_tools_help_import_no_torch(write_run):
     script = """
 import contextlib, sys
 from rl_trainers.cli import main
-for command in ("plot", "eval", "export", "doctor"):
+for command in ("plot", "eval", "export", "doctor", "evolve"):
     with contextlib.suppress(SystemExit):
         main([command, "--help"])
+main(["--help"])
 sys.exit(main(["plot", "runs"]) or "torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -120,6 +120,27 @@ def test_a_missing_package_or_a_misspelt_logger_is_said_before_training(tmp_path
     assert not (tmp_path / "config.yaml").exists()
 
 
+def test_a_run_that_fails_in_its_first_batch_leaves_no_file_of_its_logger(tmp_path, service):
+    class Refuse(Callback):
+        def on_update(self, trainer, batch, metrics):
+            raise RunError("a bad batch")
+
+    service.hook = lambda called: called == "open" and (tmp_path / "wandb/offline-run").mkdir(parents=True)
+    with pytest.raises(RunError, match="a bad batch"):
+        train(tmp_path, "wandb", callbacks=[Refuse()])
+    assert service.calls[-1] == ("close", True)
+    assert train(tmp_path, "wandb").steps == 64
+    assert (tmp_path / "wandb/offline-run").exists()
+
+
+def test_ids_of_a_newer_format_are_left_alone_and_training_goes_on(tmp_path, service, caplog):
+    ids = train(tmp_path, "wandb").path / "loggers.json"
+    ids.write_text('{"format": 99}')
+    assert Trainer.load(tmp_path, steps=96).run(quiet=True).steps == 96
+    assert "loggers.json has format 99" in caplog.text
+    assert ids.read_text() == '{"format": 99}'
+
+
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """The services read their environment once, when they are imported."""

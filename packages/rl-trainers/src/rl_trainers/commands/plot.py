@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import RunError, unknown
 from ..reporting.extras import require
-from ..reporting.files import file_kind, replacing
+from ..reporting.files import PICTURES, file_kind, replacing
 from .arguments import count
 
 AXES = ("steps", "train_seconds", "updates", "episodes")
@@ -23,7 +23,7 @@ def plot(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     add("--points", type=count, default=100, metavar="N", help="Fewer give a smoother curve. (default: 100)")
     add("--title", help="A line above the picture.")
     options = parser.parse_args(arguments)
-    file_kind(options.out, (".png", ".svg"))
+    file_kind(options.out, PICTURES)
     if not 2 <= options.points <= MOST_POINTS:
         raise RunError(f"--points is {options.points}, but should lie between 2 and {MOST_POINTS:,}.")
     require("rl plot", "matplotlib")

@@ -15,8 +15,6 @@ from . import contract, exploration, on_policy, outcomes, values
 from .experience import gather
 from .findings import Finding
 
-__all__ = ["Finding", "examine_env", "examine_run"]
-
 
 class _AnyTask(Task):
     def check_agents(self) -> None:

@@ -11,11 +11,11 @@ from ..config import Config, Count, NonNegative, Positive, Size
 
 Mutation = Literal["hyperparameters", "architecture", "activation", "weights", "none"]
 CHANCES: dict[Mutation, float] = {
-    "hyperparameters": 0.6,
-    "architecture": 0.2,
-    "activation": 0.05,
-    "weights": 0.05,
-    "none": 0.1,
+    "hyperparameters": 0.75,
+    "architecture": 0.15,
+    "activation": 0.02,
+    "weights": 0.03,
+    "none": 0.05,
 }
 GENERATIONS = 10
 
@@ -29,12 +29,12 @@ class EvolutionConfig(Config):
     elites: Count = 1
     """The fittest members go on unchanged. With as many as the population, this is random search."""
     tournament: Size = 3
-    """Each other member descends from the fittest of this many, drawn at random."""
+    """Each other member meets this many, drawn at random. One that is clearly better may replace it."""
     fitness_window: Size = 2
     """Fitness is the mean of this many latest scores, each the mean return of --eval-episodes episodes."""
     mutations: dict[Mutation, NonNegative] = field(default_factory=lambda: dict(CHANCES))
-    """Relative chances; by default '{hyperparameters: 0.6, architecture: 0.2, activation: 0.05,
-    weights: 0.05, none: 0.1}'. A kind that is left out never happens."""
+    """Relative chances; by default '{hyperparameters: 0.75, architecture: 0.15, activation: 0.02,
+    weights: 0.03, none: 0.05}'. A kind that is left out never happens."""
     ranges: dict[str, list[Any] | None] = field(default_factory=dict)
     """Changes to the algorithm's own ranges: '{lr: [1e-5, 1e-2], activation: [relu, elu], gamma: null}'."""
     weight_noise: Positive = 0.1

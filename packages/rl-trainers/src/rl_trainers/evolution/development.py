@@ -8,11 +8,11 @@ import json
 import math
 import shutil
 import statistics
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, Literal
 
 from .. import registry, settings
 from ..agent import Agent
@@ -21,13 +21,16 @@ from ..checkpoints import STATE
 from ..config import Config
 from ..errors import NotFinite, RunError
 from ..randomness import Randomness
+from ..reporting.loggers import IDS
 from ..run_folder import RunFolder
 from ..sources.replay import Buffered
 from ..state_file import load_state, save_state
 from ..trainer import Trainer
 from .config import Mutation
+from .folder import copy_run, read_birth, write_birth
 from .genome import Genome
-from .member import BIRTH, Member
+from .member import Member
+from .selection import Fate
 from .transplant import add_noise, transplant
 
 _ATTEMPTS = 20
@@ -46,11 +49,10 @@ class Job:
     seed: int
     until: int
     evaluation_seed: int
-    drawn: bool = False
+    mutations: dict[Mutation, float]
+    weight_noise: float
+    fate: Fate
     parent: Member | None = None
-    mutations: dict[Mutation, float] | None = None
-    """None for an elite."""
-    weight_noise: float = 0.0
     donors: tuple[tuple[int, Member], ...] = ()
     """Members whose steps go into its replay buffer, each with a number that no other member ever had."""
 
@@ -69,20 +71,16 @@ def _develop(job: Job) -> Member:
         partial = job.members / f".{job.name}.partial"
         shutil.rmtree(partial, ignore_errors=True)
         born = _found(job, partial) if job.parent is None else _breed(job, job.parent, partial)
-        (partial / BIRTH).write_text(json.dumps(dataclasses.asdict(born)), encoding="utf-8")
+        write_birth(partial, born)
         partial.rename(path)
-    member = Member(**json.loads((path / BIRTH).read_text(encoding="utf-8")))
+    member = read_birth(path)
     trainer = Trainer.load(path, steps=job.settings["steps"])
     as_built, genome = _as_built(trainer.config, trainer.algorithm), Genome(type(trainer.config), job.ranges)
     genome.check_networks(as_built)
     member.genes = genome.values(as_built)
     try:
-        returns = trainer.run(job.until, quiet=True).evaluate(seed=job.evaluation_seed)
-        score = statistics.fmean(returns)
-        if not math.isfinite(score):
-            raise NotFinite(f"Its mean return is {score}.")
+        score, member.noise = _score(trainer.run(job.until, quiet=True), job)
         member.scores = [*(job.parent.scores if job.parent else []), score]
-        member.noise = statistics.pstdev(returns) / math.sqrt(len(returns))
     except NotFinite as error:
         member.error = str(error).partition(" The last good checkpoint")[0]
     member.steps = trainer.steps
@@ -94,7 +92,7 @@ def _found(job: Job, path: Path) -> Member:
     # A language algorithm's seed also picks the held-out examples, which all members must have in common.
     values = job.settings | ({} if config_type.scalars_only else {"seed": job.seed})
     config = settings.validate(job.algorithm, config_type, values, {})
-    for attempts_left in reversed(range(_ATTEMPTS if job.drawn else 0)):
+    for attempts_left in reversed(range(_ATTEMPTS if job.fate == "drawn" else 0)):
         try:
             changes = Genome(config_type, job.ranges).drawn(values, random)
             config = settings.validate(job.algorithm, config_type, values | changes, {})
@@ -103,29 +101,47 @@ def _found(job: Job, path: Path) -> Member:
             if not attempts_left:
                 raise RunError(f"No valid settings were drawn from the ranges. {error}") from None
     RunFolder.create(path, "", settings.to_yaml(job.algorithm, config))
-    return Member(job.name, None, "drawn" if job.drawn else "given", {})
+    member = Member(job.name, None, "drawn" if job.fate == "drawn" else "given", {})
+    with suppress(NotFinite):  # Its training is about to fail too, and to say why.
+        member.baseline, member.baseline_noise = _score(Trainer.load(path), job)
+    return member
+
+
+def _score(trainer: Trainer, job: Job) -> tuple[float, float]:
+    """The mean return, and its standard error."""
+    returns = trainer.evaluate(seed=job.evaluation_seed)
+    if not all(map(math.isfinite, returns)):
+        raise NotFinite(f"Its mean return is {sum(returns)}.")
+    return statistics.fmean(returns), statistics.pstdev(returns) / math.sqrt(len(returns))
 
 
 def _breed(job: Job, parent: Member, path: Path) -> Member:
-    shutil.copytree(job.members / parent.name, path, ignore=shutil.ignore_patterns(".*"))
-    folder, member = RunFolder.open(path), Member(job.name, parent.name, "elite", {}, parent.steps)
-    if job.mutations is not None:
-        member.mutation = _mutate(job, folder, job.mutations)
-        # At a logging service, only an elite goes on with its parent's run.
-        (path / "loggers.json").unlink(missing_ok=True)
+    copy_run(job.members / parent.name, path)
+    folder = RunFolder.open(path)
+    member = Member(job.name, parent.name, job.fate, {}, first_step=parent.steps)
+    member.baseline, member.baseline_noise = parent.baseline, parent.baseline_noise
+    if job.fate in ("drawn", "mutated"):
+        member.mutation = _mutate(job, folder)
+        member.baseline, member.baseline_noise = parent.scores[-1], parent.noise
+        # At a logging service, only an unchanged member goes on with its parent's run.
+        (path / IDS).unlink(missing_ok=True)
     if job.donors:
         member.first_id = _share_replay(job, folder)
     return member
 
 
-def _mutate(job: Job, folder: RunFolder, chances: dict[Mutation, float]) -> Mutation:
+def _mutate(job: Job, folder: RunFolder) -> str:
     """Turns a copy of the parent's run into its child's. Returns the kind of mutation that was made."""
     parent, random = Trainer.load(folder.path), Random(job.seed)
     config, child = parent.config, parent.algorithm
     genome, as_built = Genome(type(config), job.ranges), _as_built(config, child)
     possible = {"none", *["weights"] * (not config.scalars_only)}
-    chances = {k: p for k, p in chances.items() if p and (k in possible or genome.of(k, as_built))}
-    kind: Mutation = random.choices(list(chances), list(chances.values()))[0] if chances else "none"
+    chances = {k: p for k, p in job.mutations.items() if p and (k in possible or genome.of(k, as_built))}
+    kind: Mutation | Literal["drawn"] = "none"
+    if job.fate == "drawn" and "hyperparameters" in chances:
+        kind = "drawn"
+    elif chances:
+        kind = random.choices(list(chances), list(chances.values()))[0]
     randomness = Randomness(job.seed, config.device)
     with randomness.active():
         if kind == "weights":
@@ -145,12 +161,14 @@ def _mutate(job: Job, folder: RunFolder, chances: dict[Mutation, float]) -> Muta
 
 
 def _rebuilt(
-    parent: Trainer, genome: Genome, kind: Mutation, random: Random
+    parent: Trainer, genome: Genome, kind: Mutation | Literal["drawn"], random: Random
 ) -> tuple[Config, Algorithm] | None:
     """A changed config, and its algorithm with what the parent has learned."""
     config, as_built = parent.config, _as_built(parent.config, parent.algorithm)
     for _ in range(_ATTEMPTS):
-        changes = genome.mutated(kind, as_built, random)
+        changes = (
+            genome.drawn(as_built, random) if kind == "drawn" else genome.mutated(kind, as_built, random)
+        )
         if json.dumps(changes) == json.dumps({name: as_built[name] for name in changes}):
             continue
         try:

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 DEPTH = ".depth"
-STEP = 0.15
+STEP = 0.2
 """Deviation of a hyperparameter's move, as a share of its range."""
 _FACTORS = (1.25, 1.5, 2.0)
 _COUNTED_UP_TO = 16

@@ -4,25 +4,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import RunError
+import matplotlib
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+
 from .genes import Gene, Hyperparameter
 from .member import Member
-
-try:
-    import matplotlib
-    from matplotlib.collections import LineCollection
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-    from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
-except ImportError:
-    raise RunError("Drawing needs matplotlib: pip install matplotlib") from None
 
 _COLUMNS = 4
 _STYLES = {
     "given": ("#000000", "s"),
-    "drawn": ("#999999", "s"),
+    "drawn": ("#56b4e9", "s"),
     "elite": ("#000000", "o"),
-    "none": ("#999999", "o"),
+    "kept": ("#999999", "o"),
+    "none": ("#999999", "P"),
     "hyperparameters": ("#0072b2", "o"),
     "architecture": ("#009e73", "^"),
     "activation": ("#cc79a7", "D"),
@@ -32,8 +29,6 @@ _WINNER = "#d55e00"
 
 
 def draw(history: list[list[Member]], fittest: Member, genes: Sequence[Gene], title: str, path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg"):
-        raise RunError(f"{path} should end in .png or .svg.")
     members = {member.name: member for generation in history for member in generation if member.scores}
     line = [fittest]
     while (parent := members.get(line[-1].parent or "")) is not None:

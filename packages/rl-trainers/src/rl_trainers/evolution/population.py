@@ -12,11 +12,14 @@ from .. import registry, settings
 from ..algorithms.off_policy import ReplayConfig
 from ..errors import Interrupted, RunError
 from ..offline.data import DataSettings
+from ..reporting.extras import require
+from ..reporting.files import PICTURES, file_kind, replacing
 from .config import EvolutionConfig, member_settings, with_evolution
 from .development import Job
 from .folder import PopulationFolder
 from .genome import Genome
-from .member import Member, ranked, select
+from .member import Member
+from .selection import has_improved, ranked, select
 from .workers import Develop, workers
 
 
@@ -122,11 +125,14 @@ class Population:
 
     def plot(self, path: str | os.PathLike | None = None) -> Path:
         """Draws the lineage and the genes over time, as PNG or SVG; by default to `lineage.png`."""
+        path = Path(path) if path else self.path / "lineage.png"
+        file_kind(path, PICTURES)
+        require("Drawing the lineage", "matplotlib")
         from .plot import draw
 
-        path = Path(path) if path else self.path / "lineage.png"
         title = " on ".join(filter(None, [self.name, getattr(self.config, "env", None)]))
-        draw(self.history, self.fittest, self._genome.genes, title, path)
+        with replacing(path) as partial:
+            draw(self.history, self.fittest, self._genome.genes, title, partial)
         return path
 
     def _reached(self) -> int:
@@ -160,26 +166,33 @@ class Population:
             "members": self._folder.members.absolute(),
             "settings": self._settings,
             "ranges": config.ranges,
+            "mutations": config.mutations,
+            "weight_noise": config.weight_noise,
             "until": min((self._reached() // stride + 1) * stride, config.steps),
-            # New episodes in each generation, so that none is fitted; and none that `rl eval` plays.
-            "evaluation_seed": 2**40 + random.getrandbits(32),
+            "evaluation_seed": self._evaluation_seed(random),
         }
         own: list[dict[str, Any]]
         if not self.history:
             given = {"given": config.population, "mixed": 1, "drawn": 0}[config.start]
-            own = [{"drawn": slot >= given} for slot in range(config.population)]
+            own = [{"fate": "kept" if slot < given else "drawn"} for slot in range(config.population)]
         else:
             last = self.history[-1]
             donors = [(generation * 1000 + slot, each) for slot, each in enumerate(last) if each.scores]
-            common |= {"weight_noise": config.weight_noise, "donors": tuple(donors) * config.share_replay}
-            own = [
-                {"parent": parent, "mutations": None if elite else config.mutations}
-                for parent, elite in select(last, config, random)
-            ]
+            common["donors"] = tuple(donors) * config.share_replay
+            own = [{"parent": parent, "fate": fate} for parent, fate in select(last, config, random)]
         return [
             Job(name=f"{generation}-{slot}", seed=random.getrandbits(32), **common, **each)
             for slot, each in enumerate(own)
         ]
+
+    def _evaluation_seed(self, random: Random) -> int:
+        """New episodes in each generation, so that none is fitted; and none that `rl eval` plays.
+
+        Until a member has improved they stay those of the untrained scores, so that changes are its own.
+        """
+        new, first = (each.getrandbits(32) for each in (random, Random(f"{self.config.seed} 0")))
+        improved = any(has_improved(member) for members in self.history for member in members)
+        return 2**40 + (new if improved else first)
 
     def _report(self) -> str:
         order, members = ranked(self.history[-1]), self.history[-1]

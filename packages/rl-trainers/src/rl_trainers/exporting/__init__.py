@@ -19,9 +19,8 @@ from .formats import FORMATS, trace
 from .portable import Portable
 from .trial import compare, play
 
-__all__ = ["export"]
-
 FORMAT = 1
+"""Of policy.json and of the inputs and outputs that it describes, which users' own programs read."""
 _ATARI = (
     "Hold each action for 4 frames of an emulator with frameskip=1. observation is the last 2 of those "
     "screens, and at the start of an episode the first screen twice."

@@ -8,8 +8,6 @@ if TYPE_CHECKING:
     from ..callback import Callback
     from ..config import Config
 
-__all__ = ["callbacks_for"]
-
 
 def callbacks_for(config: "Config") -> "list[Callback]":
     """The callbacks that the settings `eval_video` and `loggers` ask for. Raises if a package is missing."""

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ..errors import RunError
 
+PICTURES = (".png", ".svg")
+
 
 def file_kind(path: Path, suffixes: Collection[str]) -> str:
     """The path's suffix in lower case, which must be one of `suffixes`."""

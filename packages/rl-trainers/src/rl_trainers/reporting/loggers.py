@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,15 +12,17 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING, Any
 
+from .. import migrations
 from ..callback import Callback
+from ..folders import replace
 from .extras import require
-from .files import replacing
 from .services import SERVICES, Run, Service
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
-FORMAT = 1
+IDS = "loggers.json"
+"""In the run folder: what each service knows the run by."""
 CLOSING_SECONDS = 60.0
 
 
@@ -32,33 +35,43 @@ class Logger(Callback):
         self._rows: SimpleQueue[Mapping[str, float] | None] = SimpleQueue()
         self._thread: Thread | None = None
         self._failed = False
+        self._earlier_error: BaseException | None = None
+        self._new_files: list[Path] = []
         self._warned: set[str] = set()
 
     def on_start(self, trainer: "Trainer") -> None:
         self._earlier_error = sys.exception()
+        # A service that writes into the run folder does so under its own name.
+        self._new_files = [path for name in (IDS, self._name) if not (path := trainer.path / name).exists()]
         settings = {"algorithm": trainer.name} | dataclasses.asdict(trainer.config)
         del settings["logger_options"]  # They may hold a password.
         run = Run(trainer.path, trainer.steps, json.loads(json.dumps(settings)))
         with self._surviving("did not start"):
-            file = trainer.path / "loggers.json"
-            ids = _read_ids(file)
+            ids = _read_ids(trainer.path / IDS)
             service = SERVICES[self._name](run, ids.get(self._name), self._options)
             self._thread = Thread(target=self._send, args=(service,), name=self._name, daemon=True)
             self._thread.start()
-            with replacing(file) as partial:
-                partial.write_text(json.dumps(ids | {self._name: service.id}, indent=2) + "\n", "utf-8")
+            saved = migrations.stamped(ids | {self._name: service.id})
+            replace(trainer.path / IDS, json.dumps(saved, indent=2) + "\n")
 
     def on_log(self, trainer: "Trainer", row: Mapping[str, float]) -> None:
         if self._thread is not None:
             self._rows.put(dict(row))
 
     def on_end(self, trainer: "Trainer") -> None:
+        self._failed = sys.exception() not in (None, self._earlier_error)
         if self._thread is not None:
-            self._failed = sys.exception() not in (None, self._earlier_error)
             self._rows.put(None)
             self._thread.join(CLOSING_SECONDS)
             if self._thread.is_alive():
                 self._warn(f"has not finished after {CLOSING_SECONDS:g} s, and may lose its last rows")
+        if self._failed and not trainer.steps:
+            # They hold no row, and would keep the corrected command from using this folder.
+            for path in self._new_files:
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
 
     def _send(self, service: Service) -> None:
         while (row := self._rows.get()) is not None:
@@ -81,7 +94,8 @@ class Logger(Callback):
 
 
 def _read_ids(file: Path) -> dict[str, Any]:
-    ids = json.loads(file.read_bytes()) if file.exists() else {"format": FORMAT}
-    if ids.get("format") != FORMAT:
-        raise ValueError(f"{file} has format {ids.get('format')}; this release reads format {FORMAT}")
+    if not file.exists():
+        return {}
+    ids = json.loads(file.read_bytes())
+    migrations.readable(ids.pop("format", None), file)
     return ids

@@ -40,7 +40,8 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
     for path in paths:
         found = []
         for folder, inside, files in os.walk(path):
-            inside.sort()
+            # A population stands for its best member, of which members/ holds a second copy.
+            inside[:] = ["best"] if "evolution.yaml" in files else sorted(inside)
             if "config.yaml" in files and "metrics.csv" in files:
                 found.append(Path(folder))
                 inside.clear()
@@ -61,6 +62,9 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
     except (UnicodeError, csv.Error) as error:
         raise RunError(f"{path} is not CSV in UTF-8: {error}") from None
     names = [name.strip() for name in lines.pop(0)[1]] if lines else []
+    for separator, plural in {";": "semicolons", "\t": "tabs"}.items():
+        if len(names) == 1 and separator in names[0]:
+            raise RunError(f"{path} has {plural} between its cells. Save it with commas and decimal points.")
     if "steps" not in names:
         raise RunError(f"{path} should start with a line of names between commas, one of them `steps`.")
     if lines and len(lines[-1][1]) < len(names):
