@@ -34,6 +34,8 @@ def test_an_actor_behaves_as_the_local_buffer(ray, tmp_path):
 
     remote.save(tmp_path)
     remote.close()
-    resumed = RemoteBuffer.load(tmp_path)
-    assert_same(resumed.sample(6), local.sample(6))
-    assert (resumed.policy_version, resumed.dropped_updates, seen(resumed.get([1]))) == (4, 0, {1})
+    with RemoteBuffer.load(tmp_path) as resumed:
+        assert_same(resumed.sample(6), local.sample(6))
+        assert (resumed.policy_version, resumed.dropped_updates, seen(resumed.get([1]))) == (4, 0, {1})
+    with pytest.raises(ray.exceptions.RayActorError):
+        len(resumed)

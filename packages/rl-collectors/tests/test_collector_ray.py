@@ -80,7 +80,9 @@ def test_workers_share_a_named_encoder_and_outlive_the_loss_of_a_node(cluster):
     ]
     with (
         RayService("encoder", encoder) as service,
-        Collector(envs, policy, 8, workers=2, backend="ray", services=[service], restarts=1) as collector,
+        Collector(
+            envs, policy, 8, workers=2, backend=RayBackend(), services=[service], restarts=1
+        ) as collector,
     ):
         batches = [next(collector)]
         nn.init.constant_(encoder.weight, 2.0)
