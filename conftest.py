@@ -28,9 +28,10 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    usable = torch.cuda.is_available() or item.config.getoption("--simulate-cuda")
-    if item.get_closest_marker("cuda") and not usable:
-        pytest.skip("needs a GPU")
+    """`cuda(real=True)` marks a test that the stand-in cannot run, or not in good time."""
+    if (marker := item.get_closest_marker("cuda")) and not torch.cuda.is_available():
+        if marker.kwargs.get("real") or not item.config.getoption("--simulate-cuda"):
+            pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 Tensors stay in host memory, but those on "cuda" say so, cannot be mixed with the host's or given to NumPy,
 and count each operation that would make the host wait. A graph records operations with their scalars and
-tensors, and replays them without running any Python. Kernels, streams and timing are not simulated.
+tensors, and replays them without running any Python. Kernels, streams and other threads are left out.
 """
 
 import traceback
@@ -36,7 +36,7 @@ class Device:
         self.waits = []
         """Where each wait for the device came from."""
         self.tape = self.target = None
-        self.beside_arguments = False
+        self.beside_arguments = self.strict = False
         self._storages = weakref.WeakSet()
 
     def holds(self, tensor):
@@ -51,6 +51,8 @@ class Device:
     def wait(self, *_):
         if self.tape is not None:
             raise RuntimeError("operation not permitted when stream is capturing")
+        if self.strict:
+            raise RuntimeError("called a synchronizing CUDA operation")
         frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
         self.waits.append(next((f"{f.filename}:{f.lineno}" for f in frames if "/src/rl_" in f.filename), ""))
 
@@ -97,8 +99,10 @@ class _Calls(TorchFunctionMode):
         wanted = CUDA if _is_cuda(kwargs.get("device") or CUDA) else CPU
         kwargs |= {"device": CPU} if wanted == CUDA else {}
         if func in _FROM_DATA:
+            tracked = kwargs.pop("requires_grad", False)
             made = func(*args, **kwargs)
-            return self._move("to", device.holds(made), made, wanted)
+            moved = self._move("to", device.holds(made), made, wanted)
+            return moved.requires_grad_() if tracked else moved
         with device.making(wanted):
             return func(*args, **kwargs)
 
@@ -215,6 +219,8 @@ def simulated_cuda():
         "_lazy_init": lambda: None,
         "current_device": lambda: 0,
         "synchronize": device.wait,
+        "set_sync_debug_mode": lambda mode: setattr(device, "strict", mode == "error"),
+        "device": nullcontext,
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "set_rng_state": lambda state, *_: torch.set_rng_state(state),
         "Stream": lambda *_: stream,
@@ -226,6 +232,7 @@ def simulated_cuda():
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **replaced))
         stack.enter_context(mock.patch.object(torch, "Generator", _AnyGenerator("Generator", (), {})))
+        stack.enter_context(mock.patch.object(torch.accelerator, "synchronize", device.wait))
         stack.enter_context(_Calls(device))
         stack.enter_context(_Operations(device))
         yield device

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.cuda
     [
         {"sampler": Prioritized(), "unit": NStep(3), "frame_stack": FrameStack(2)},
         {"unit": Slices(3, pad=True, burn_in=1), "eviction": TopK("half")},
-        {"unit": Episodes(), "returns": ReturnToGo(0.9), "prefetch": 2, "batch_size": 8},
+        {"unit": Episodes(), "returns": ReturnToGo(0.9)},
+        pytest.param({"prefetch": 2, "batch_size": 8}, marks=pytest.mark.cuda(real=True)),
         {
             "hindsight": Hindsight(torch.eq, torch.eq, achieved="observation", desired="goal"),
             "unit": NStep(2),
@@ -61,6 +62,7 @@ def test_frames_are_stored_once_and_saves_move_between_devices(source, compress,
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.cuda(real=True)
 def test_batches_are_pinned(prefetch):
     buffer = holding(steps(range(9), note="text"), pin_memory=True, batch_size=4, prefetch=prefetch)
     for _ in range(2):
@@ -70,6 +72,7 @@ def test_batches_are_pinned(prefetch):
         assert batch.get("note").tolist() == ["text"] * 4
 
 
+@pytest.mark.cuda(real=True)
 def test_a_capacity_beyond_the_gpu_is_refused():
     with pytest.raises(MemoryError, match="cuda"):
         holding({"pixels": torch.zeros(1, 1_000_000)}, 1_000_000, storage=Storage("cuda"))

@@ -28,6 +28,7 @@ def test_env_learner_actor_and_storage_may_each_be_anywhere(env, learner, acting
     assert torch.equal(batch["memory"], batch["observation"][..., 2])
 
 
+@pytest.mark.cuda(real=True)
 def test_workers_on_either_device_get_a_gpu_learners_weights_and_resume():
     policy = Reporter().cuda()
     envs = [partial(Counting, device="cuda"), Counting]

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("planner", [CEM, MPPI])
 @pytest.mark.parametrize(("name", "horizon", "target"), [("Pendulum-v1", 20, -300), ("Catch", 6, 0.9)])
+@pytest.mark.cuda(real=True)
 def test_planners_solve_native_envs_on_the_device(planner, name, horizon, target):
     env = rl_envs.make(f"native/{name}", num_envs=32, device="cuda")
     assert evaluate(env, planner(env, horizon=horizon, candidates=512), 32, seed=0).mean_return > target

@@ -33,6 +33,7 @@ def ones(env):
 
 
 @pytest.mark.parametrize("name", RESIDENT)
+@pytest.mark.cuda(real=True)
 def test_a_resident_batch_is_never_copied_to_the_host(name):
     env, twin = (wrap(RESIDENT[name](device), transforms=[Transform()]) for device in ("cuda", "cpu"))
     with HostCopies() as copies:

@@ -34,6 +34,7 @@ def test_losses_match_the_cpu_and_never_wait_for_the_gpu(name):
 
 
 @pytest.mark.parametrize("name", ["ppo", "double-dqn", "c51", "sac", "crossq"])
+@pytest.mark.cuda(real=True)
 def test_inductor_gives_the_eager_gradients(name):
     (eager, batch), (compiled, _) = make_case(name), make_case(name)
     batch = batch.set("mask", torch.rand(batch.shape) < 0.8).to("cuda")

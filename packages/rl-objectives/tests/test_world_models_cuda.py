@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cuda
 
 def test_the_model_gets_gradients_and_its_dreams_have_the_loss_of_the_host():
     model = world_model().cuda()
-    fit = WorldModelLoss(model)(slices().cuda())
+    fit = WorldModelLoss(model, free_nats=0)(slices().cuda())
     fit.loss.backward()
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in model.parameters())
     host = DreamerLoss(Actor(LATENT, N), two_hot_head()).double()

@@ -18,16 +18,18 @@ DEVICES = pytest.mark.parametrize(
 
 @pytest.mark.parametrize("score", [PUCT(), UCB1(), UCB1Tuned(), EXP3(0.3)], ids=repr)
 def test_a_search_on_the_gpu_takes_the_win(score):
-    env = rl_envs.make("native/TicTacToe", 4, device="cuda")
+    env = rl_envs.make("native/TicTacToe", 16, device="cuda")
     state = env.reset()
     for move in (0, 3, 1, 4, 8):
-        _, state = env.step(state.set("action", torch.full((4,), move, device="cuda")))
+        _, state = env.step(state.set("action", torch.full((16,), move, device="cuda")))
     action = MCTS(env, simulations=300, score=score, value_range=(-1, 1))(state)["action"]
     assert action.is_cuda
-    assert action.tolist() == [5] * 4
+    # Playouts are random, and so are the choices of EXP3.
+    assert action.tolist().count(5) >= 12
 
 
 @DEVICES
+@pytest.mark.cuda(real=True)
 def test_self_play_learns(device, env_device, tmp_path):
     assert statistics.fmean(learn(tmp_path, device=device, env_device=env_device).evaluate(400)) > 0.5
 

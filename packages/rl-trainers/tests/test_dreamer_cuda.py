@@ -23,6 +23,7 @@ def test_dreamer_trains_resumes_and_loads_on_the_cpu(data_device, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.cuda(real=True)
 def test_dreamer_learns_from_pixels_on_the_device(precision, tmp_path):
     trainer = train(
         "dreamer", env="native/Catch", device="cuda", precision=precision, out=tmp_path, quiet=True

@@ -19,6 +19,7 @@ def task(tmp_path):
 @pytest.mark.parametrize(
     "algorithm", ["grpo", "token-ppo", "expert-iteration", "dpo", "reward-model", "ilql"]
 )
+@pytest.mark.cuda(real=True)
 def test_each_algorithm_learns_on_a_gpu_and_evaluates_on_a_cpu(task, tmp_path, algorithm, precision):
     task.train(algorithm, tmp_path / "run", steps=60, device=DEVICE, precision=precision)
     assert statistics.fmean(Trainer.load(tmp_path / "run", device="cpu").evaluate()) > 0.8
@@ -32,6 +33,7 @@ def test_a_gpu_takes_the_steps_that_a_cpu_does(task, tmp_path):
 
 
 @pytest.mark.parametrize("engine_device", [DEVICE, "cpu"])
+@pytest.mark.cuda(real=True)
 def test_an_engine_that_generates_ahead_gets_the_weights(task, tmp_path, engine_device):
     settings = {"device": DEVICE, "max_staleness": 1, "engine_options": {"device": engine_device}}
     run = task.train("grpo", tmp_path / "run", steps=40, **settings).path

@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("env_device", ["cpu", "c
 
 
 @pytest.mark.parametrize("algorithm", PPO + CRITICS + Q)
+@pytest.mark.cuda(real=True)
 def test_teams_learn_on_the_gpu(algorithm, env_device, tmp_path):
     options = {"absent": True} | ({"action": "continuous"} if algorithm in CRITICS else {"masked": True})
     settings = {"device": "cuda", "env_device": env_device} | (

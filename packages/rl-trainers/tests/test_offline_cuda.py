@@ -33,6 +33,7 @@ def test_importance_sampling_of_the_recording_policy_gives_the_datas_own_return(
 
 
 @pytest.mark.parametrize("algorithm", ["neural-ucb", "neural-ts"])
+@pytest.mark.cuda(real=True)
 def test_bandits_learn(tmp_path, algorithm):
     trainer = train(algorithm, env="probe/Cue", steps=400, device="cuda", out=tmp_path, quiet=True)
     assert trainer.evaluate(16) == [1.0] * 16

@@ -41,7 +41,7 @@ def _real_waits():
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.cuda(real=True))])
 def waits(request):
     """Lists the places that have waited for the device so far."""
     if request.param == "stand-in":
@@ -49,8 +49,6 @@ def waits(request):
             pytest.skip("the stand-in is for machines without a GPU")
         with simulated_cuda() as device:
             yield partial(list, device.waits)
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     else:
         with _real_waits() as listed:
             yield listed

@@ -25,8 +25,16 @@ def test_all_features_train_resume_and_load_on_the_cpu(algorithm, data_device, t
     assert len(Trainer.load(tmp_path, device="cpu").evaluate(3)) == 3
 
 
+@pytest.mark.cuda(real=True)
+@pytest.mark.parametrize("algorithm", ["sac", "td3"])
+def test_replay_algorithms_learn_in_graphs(algorithm, tmp_path):
+    settings = {"env": "native/Pendulum-v1", "device": "cuda", "compile": True, "prioritized": True}
+    assert statistics.fmean(train(algorithm, out=tmp_path, quiet=True, **settings).evaluate(20)) > -400
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.cuda(real=True)
 def test_ppo_learns_on_the_device(precision, tmp_path):
-    settings = {"env": "native/CartPole-v1", "device": "cuda", "env_device": "cuda", "precision": precision}
+    settings = {"env": "native/CartPole-v1", "device": "cuda", "compile": True, "precision": precision}
     trainer = train("ppo", out=tmp_path, steps=40_000, quiet=True, **settings)
     assert statistics.fmean(trainer.evaluate(20)) > 200
