@@ -29,9 +29,9 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     """`cuda(real=True)` marks a test that the stand-in cannot run, or not in good time."""
-    if (marker := item.get_closest_marker("cuda")) and not torch.cuda.is_available():
-        if marker.kwargs.get("real") or not item.config.getoption("--simulate-cuda"):
-            pytest.skip("needs a GPU")
+    marker, simulated = item.get_closest_marker("cuda"), item.config.getoption("--simulate-cuda")
+    if marker and not torch.cuda.is_available() and (marker.kwargs.get("real") or not simulated):
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """Whole training runs against the peers, in turn and on one thread: the table of docs/performance.md.
 
-    python benchmarks/training.py [WORKLOAD ...] [--agilerl PYTHON] [--only NAME ...] [--longer N]
+    python benchmarks/training.py [WORKLOAD ...] [--agilerl PYTHON] [--only NAME ...] [--chart FILE]
 
 AgileRL pins an older tensordict, so it needs an environment of its own. Round N uses seed N. The exit
 status is 1 if a target is missed, or a peer is faster.
@@ -75,13 +75,31 @@ def report(name: str, steps: int, results: dict[str, list[dict[str, float]]]) ->
     return solved and seconds["sb3"] >= factor * seconds[who] and seconds[who] < fastest_peer
 
 
+def draw(everything: dict[str, dict], file: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes, colours = figure.subplots(), dict(zip(NAMES, ["0.3", "0.55", "0.78", "C0", "C9"], strict=True))
+    for group, results in enumerate(everything.values()):
+        seconds = {who: statistics.median(run["seconds"] for run in runs) for who, runs in results.items()}
+        for place, who in enumerate(seconds):
+            x, ratio = group + 0.17 * (place - (len(seconds) - 1) / 2), seconds["sb3"] / seconds[who]
+            bar = axes.bar(x, ratio, 0.16, color=colours[who], label=None if group else NAMES[who])
+            axes.bar_label(bar, fmt="%.1f", fontsize=8)
+    axes.set_xticks(range(len(everything)), everything)
+    axes.set_ylabel("times as fast as Stable-Baselines3")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(file, dpi=100)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--agilerl", metavar="PYTHON", help="an interpreter that has AgileRL")
     parser.add_argument("--only", nargs="+", choices=NAMES, default=list(NAMES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--longer", type=int, default=1, help="multiplies the steps, to compare learning")
+    parser.add_argument("--chart", metavar="FILE", help="draws each library's speed against SB3's")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -93,6 +111,7 @@ def main() -> int:
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment, met = os.environ | threads | {"WANDB_MODE": "disabled"}, True
+    everything: dict[str, dict] = {}
     with ExitStack() as stack:
         servers = {
             who: stack.enter_context(
@@ -109,12 +128,14 @@ def main() -> int:
             + "|"
         )
         for name in options.workloads or WORKLOADS:
-            steps, results = WORKLOADS[name].steps * options.longer, {}
+            steps, results = WORKLOADS[name].steps, everything.setdefault(name, {})
             for seed in range(options.rounds):
                 for who, server in servers.items():
                     if result := ask(server, name, seed, steps):
                         results.setdefault(who, []).append(result)
             met &= report(name, steps, results)
+    if options.chart:
+        draw(everything, options.chart)
     return 0 if met else 1
 
 

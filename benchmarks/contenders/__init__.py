@@ -40,6 +40,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.returns: list[float] = []
+        self.curve: list[tuple[int, float]] = []
+        """Steps so far, and the mean of the last 20 returns."""
         self._started = time.perf_counter()
 
     def reached(self, target: float | None) -> bool:
@@ -47,6 +49,9 @@ class Watch:
             target is not None and len(self.returns) >= 20 and statistics.fmean(self.returns[-20:]) >= target
         )
 
-    def result(self, updates: int) -> dict[str, float]:
-        seconds = time.perf_counter() - self._started
-        return {"seconds": seconds, "updates": updates, "return": statistics.fmean(self.returns[-20:])}
+    def mark(self, steps: int) -> None:
+        self.curve.append((steps, statistics.fmean(self.returns[-20:])))
+
+    def result(self, updates: int) -> dict:
+        seconds, last = time.perf_counter() - self._started, statistics.fmean(self.returns[-20:])
+        return {"seconds": seconds, "updates": updates, "return": last, "curve": self.curve}

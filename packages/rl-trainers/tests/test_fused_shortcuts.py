@@ -7,10 +7,13 @@ import torch
 from test_algorithm_features import create, logged, weights
 
 import rl_envs
+from rl_objectives.functional import policy
 from rl_trainers import trainer
 from rl_trainers.algorithms.ppo import PPO
 from rl_trainers.fused import fuse
+from rl_trainers.fused import ppo as fused_ppo
 from rl_trainers.fused.acting import FusedPolicy
+from rl_trainers.fused.wide import WideDense
 
 FUSED = {
     "choice": {"env": "CartPole-v1", "env_options": {"max_episode_steps": 6}, "hidden": [8, 5]},
@@ -61,6 +64,20 @@ def test_fused_ppo_has_the_weights_and_metrics_of_the_plain_one(case, tmp_path, 
 def test_fused_sac_has_the_weights_and_metrics_of_the_plain_one(settings, tmp_path, monkeypatch):
     rows = assert_same_without_shortcuts("sac", tmp_path, monkeypatch, lr=0.01, steps=96, **settings)
     assert rows[-1]["updates"] == "10"
+
+
+@pytest.mark.parametrize("processor", ["Intel Xeon", "AMD EPYC"])
+def test_wide_networks_give_the_same_on_either_library_s_kernels(processor, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor})
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    settings = {"env": "Pendulum-v1", "hidden": [128, 128]}
+    step = create("sac", tmp_path / "built", **settings).algorithm.learn
+    assert isinstance(step._critic, WideDense) == ("Intel" in processor)
+    assert_same_without_shortcuts("sac", tmp_path, monkeypatch, **settings)
+
+
+def test_both_paths_cap_a_ratio_alike():
+    assert fused_ppo._MAX_LOG_RATIO == policy._MAX_LOG_RATIO
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """An algorithm's update as CUDA graphs, which cost one launch however many kernels they hold."""
 
+import gc
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
@@ -57,8 +58,7 @@ class Graphs:
             if key not in self._graphs:
                 self._graphs[key] = self._capture(batch.clone())
             graph = self._graphs[key]
-            keys = list(graph.batch.keys(include_nested=True, leaves_only=True))
-            torch._foreach_copy_(*([each.get(key) for key in keys] for each in (graph.batch, batch)))
+            graph.batch.update_(batch)
             graph.graph.replay()
             batch.update(graph.added.clone())
             names, values = graph.names, graph.values.clone()
@@ -81,6 +81,8 @@ class Graphs:
         return result
 
     def _capture(self, batch: TensorDict) -> _Graph:
+        # An earlier run's graph must not be collected in the middle of this capture.
+        gc.collect()
         graph, used = torch.cuda.CUDAGraph(), batch.copy()
         try:
             with torch.cuda.graph(graph, stream=self._stream):

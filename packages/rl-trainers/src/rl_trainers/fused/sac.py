@@ -11,7 +11,8 @@ from rl_objectives.losses import LossOutput, SACLoss
 
 from ..algorithms.sac import SAC
 from ..networks.heads import ActionCritic, Actor
-from .dense import Array, Dense, Gradients, is_plain, view
+from .dense import Array, Gradients, is_plain, view
+from .wide import fastest_dense
 
 _PER_DIMENSION = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
 
@@ -31,8 +32,11 @@ def fuse_sac(sac: Any) -> None:
 class _Step:
     def __init__(self, sac: Any) -> None:
         self._sac, self._loss = sac, sac.loss
-        self._actor, self._critic = Dense(sac.loss.actor.network), Dense(sac.loss.critic.network)
-        self._target = Dense(sac.loss.target_critic.module.network)
+        self._actor, self._critic = (
+            fastest_dense(sac.loss.actor.network),
+            fastest_dense(sac.loss.critic.network),
+        )
+        self._target = fastest_dense(sac.loss.target_critic.module.network)
         self._by_actor, self._by_critic = Gradients(sac.actor_optimizer), Gradients(sac.critic_optimizer)
 
     def __call__(self, inputs: TensorDict) -> tuple[LossOutput, Any]:

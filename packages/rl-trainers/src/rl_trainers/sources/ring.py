@@ -1,6 +1,7 @@
 """Replay whose writes, draws and priorities all stay on a GPU, so that the host never waits for it."""
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -22,7 +23,7 @@ class Ring:
         self.capacity, self.written, self.size = capacity, 0, 0
         self._n_step, self._gamma = n_step, gamma
         self._device = device = like.get("is_init").device
-        self.rows: TensorDict = like.apply(
+        self.rows: Any = like.apply(
             lambda leaf: leaf.new_zeros(capacity, *leaf.shape[1:]), batch_size=[capacity]
         )
         self._gaps = torch.zeros(capacity, dtype=torch.int64, device=device)
