@@ -1,19 +1,35 @@
-"""The code in the READMEs, docs/ and examples/ runs, and the pages' links lead somewhere."""
+"""The code in the READMEs, docs/ and examples/ runs, their commands are valid and their links lead on."""
 
+import argparse
+import ast
 import re
 import runpy
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
+from rl_llm.tasks import TaskConfig, make_task
+from rl_trainers import Trainer, settings
+from rl_trainers.cli import main
+from rl_trainers.evolution import Population
+from rl_trainers.extending import find
+
 ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")])
 
 
+def blocks(page, languages, *, run=True):
+    """A page's blocks in order: those after `<!-- no-run -->`, or the others."""
+    found = re.findall(r"(<!-- no-run -->\s*)?^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    return [code for mark, kind, code in found if kind in languages.split("|") and run != bool(mark)]
+
+
 def code_of(page):
-    """A page's Python blocks in order, except those after `<!-- no-run -->`."""
-    blocks = re.findall(r"(<!-- no-run -->\s*)?^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-    return "\n".join(code for skipped, code in blocks if not skipped)
+    return "\n".join(blocks(page, "python"))
 
 
 def name(path):
@@ -28,15 +44,97 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     assert runpy.run_path(str(script), run_name="page")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
-def test_a_page_links_to_files_that_exist(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
-    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_a_page_links_to_files_and_headings_that_exist(page):
+    for file, heading in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not heading or heading in anchors(target)
 
 
-@pytest.mark.parametrize("example", ["five_lines.py", "ppo_by_hand.py"])
-def test_a_cartpole_example_learns(example, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python", run=False)], ids=name)
+def test_code_that_cannot_run_here_imports_our_names_as_they_are(page):
+    nodes = [node for code in blocks(page, "python", run=False) for node in ast.walk(ast.parse(code))]
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("rl_"):
+            exec(ast.unparse(node), {})
+
+
+def commands_of(page):
+    lines = "\n".join(blocks(page, "|sh|bash")).replace("\\\n", " ")
+    found = re.findall(r"(?:^|&& )(?:\S*/)?(?:rl|torchrun .* -m rl_trainers) ([^&\n]*)", lines, re.M)
+    return [shlex.split(command, comments=True) for command in found]
+
+
+class Accepted(Exception):
+    """The arguments were found valid, and the work would start."""
+
+
+@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=name)
+def test_the_commands_of_a_page_have_valid_flags_and_settings(page, tmp_path, monkeypatch, capsys):
+    """They would take hours, so each is stopped once its arguments are checked."""
+
+    def accept(*arguments, **options):
+        raise Accepted
+
+    parse = argparse.ArgumentParser.parse_args
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda *given: accept(parse(*given)))
+    monkeypatch.setattr(Trainer, "__init__", accept)
+    monkeypatch.setattr(Population, "__init__", accept)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / "examples" / example))
-    assert float(re.search(r"Mean return ([\d.]+)", capsys.readouterr().out)[1]) > 150
+    shutil.copytree(EXAMPLES, "examples")
+    for words in commands_of(page):
+        with pytest.raises(Accepted):
+            pytest.fail(f"rl {shlex.join(words)} gave {main(words)}: {capsys.readouterr().err}")
+    sys.modules.pop("pqn", None)
+
+
+def test_the_yaml_of_the_training_page_is_a_valid_config(tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text("".join(blocks(ROOT / "docs/training.md", "yaml")))
+    config = settings.resolve("ppo", find("ppo").Config, file, {})
+    assert (config.steps, config.schedules["epochs"]) == (10**6, {100_000: 10, 200_000: 4})
+
+
+# The mean return that each must beat. Random play gets 22 in CartPole, and -0.4 in the example's own env.
+SCRIPTS = {
+    "five_lines.py": 150,
+    "ppo_by_hand.py": 150,
+    "dqn_with_buffer.py": 150,
+    "pqn.py": 100,
+    "own_env.py": 0.5,
+    "torchrl_collector.py": 60,
+}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(path.name, marks=[pytest.mark.parity] * path.name.startswith("torchrl"))
+        for path in sorted(EXAMPLES.glob("*.py"))
+    ],
+)
+def test_an_example_learns(script, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+    sys.modules.pop(Path(script).stem, None)
+    assert float(re.search(r"Mean return (-?[\d.]+)", capsys.readouterr().out)[1]) > SCRIPTS[script]
+
+
+def test_the_language_example_rewards_short_right_replies():
+    folder = EXAMPLES / "words"
+    task = make_task(TaskConfig(task=str(folder / "prompts.jsonl"), reward=f"{folder / 'reward.py'}:score"))
+    assert (len(task.train), len(task.held_out)) == (24, 6)
+    replies = ["Apple", "The word is apple.", "pear", ""]
+    assert [task.reward(completion=reply, word="apple") for reply in replies] == [1, 0.25, 0, 0]
