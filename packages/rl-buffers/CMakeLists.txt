@@ -14,7 +14,10 @@ if(RL_BUFFERS_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   target_compile_options(_core PRIVATE ${sanitizers} -O1 -g -fno-omit-frame-pointer)
   target_link_options(_core PRIVATE ${sanitizers})
-elseif(NOT MSVC)
+elseif(MSVC)
+  # NO_EXTRAS also drops this, without which pybind11's templates may overflow an object file's sections.
+  target_compile_options(_core PRIVATE /bigobj)
+else()
   target_compile_options(_core PRIVATE -O2)
 endif()
 
