@@ -15,7 +15,7 @@ TESTED += ",download,open-x,parquet,plot,render,tables,video,vmas,zstd"
 BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
-BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth")
+BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth", "curves")
 
 
 def install(session: nox.Session, extras: str, *groups: str) -> None:
@@ -46,11 +46,10 @@ def check(session: nox.Session) -> None:
 
 @nox.session
 def parity(session: nox.Session) -> None:
-    """Values and gradients against TorchRL's."""
+    """Values and gradients against TorchRL's, and the example that uses its collector."""
     install(session, TESTED, "test", "fixtures", "peers")
-    session.run(
-        "pytest", "-m", "parity", "packages/rl-objectives", "packages/rl-collectors", *session.posargs
-    )
+    paths = ["packages/rl-objectives", "packages/rl-collectors", "tests/test_manual.py"]
+    session.run("pytest", "-m", "parity", *paths, *session.posargs)
 
 
 @nox.session
@@ -71,10 +70,11 @@ def sanitize(session: nox.Session) -> None:
 
 @nox.session
 def processes(session: nox.Session) -> None:
-    """The slow tests of worker processes and Ray: failures, orphans and leaks."""
+    """The slow tests of worker processes and Ray: failures, orphans, leaks and killed runs."""
     install(session, TESTED, "test", "fixtures")
     files = [f"{BUFFERS}/test_buffer_ray.py", f"{ENVS}/test_env_workers.py", f"{LLM}/test_engine_replicas.py"]
-    heavy(session, "packages/rl-collectors", f"{TRAINERS}/test_evolution_workers.py", *files)
+    files += [f"{TRAINERS}/test_evolution_workers.py", f"{TRAINERS}/test_killed_runs.py"]
+    heavy(session, "packages/rl-collectors", *files)
 
 
 @nox.session
@@ -173,9 +173,9 @@ def agilerl(session: nox.Session) -> str:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The GPU benchmarks, with whichever torch pip picks. Arguments go to benchmarks/gpu.py."""
-    needs = nox.project.dependency_groups(PROJECT, "peers", "trainers")
-    session.install("-e", ".[mujoco,llm,zstd]", *needs)
+    """The CUDA tests and benchmark, with whichever torch pip picks. Arguments go to benchmarks/gpu.py."""
+    needs = nox.project.dependency_groups(PROJECT, "test", "fixtures", "trainers")
+    session.install("-e", f".[{TESTED}]", *needs)
     session.run("python", "benchmarks/gpu.py", *session.posargs)
 
 
