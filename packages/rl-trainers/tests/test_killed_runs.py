@@ -70,46 +70,59 @@ def test_a_run_goes_on_from_what_each_change_to_its_folder_leaves(tmp_path, monk
         assert_same(moment, expected)
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize(
-    "training",
-    [
-        "train ppo --env CartPole-v1 --steps 30000 --num-envs 4 --rollout-steps 32 --epochs 4",
-        "train rainbow --env CartPole-v1 --steps 3000 --hidden 32 --warmup-steps 100 --rollout-steps 8",
-    ],
-    ids=["ppo", "rainbow"],
-)
-def test_twenty_kills_lose_nothing(training, tmp_path):
-    training += " --eval-every 1000 --eval-episodes 2 --log-every 100 --checkpoint-seconds 0.001"
-    whole, run, chance = tmp_path / "whole", tmp_path / "killed", random.Random(0)
-    assert main(going_on(whole, training)) == 0
+STEPS = 6400
+MOMENTS = ["start-up", "new folder", *["write", "anywhere", "start-up", "write", "anywhere", "write"] * 3]
 
-    def saved():
-        return {path.name for path in run.glob("checkpoint/[0-9]*")}
 
-    def wait_until(happened, process):
+def saved_steps(run):
+    return max((int(path.name) for path in run.glob("checkpoint/[0-9]*")), default=-1)
+
+
+def kill(run, training, moment, after_step, chance):
+    """Starts or resumes the run in a process of its own, and kills that."""
+
+    def wait_until(happened, pause):
         while not happened() and process.poll() is None:
-            time.sleep(0.0002)
+            time.sleep(pause)
 
-    landed = []
-    for kind in ["start", "folder", *["write", "anywhere", "start", "write", "anywhere", "write"] * 3]:
-        before = saved()
-        command = [sys.executable, "-m", "rl_trainers", *going_on(run, training)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            if kind == "start":
-                time.sleep(chance.uniform(0, 4))
-            elif kind == "folder":
-                wait_until(run.exists, process)
+    after_step, deadline = max(after_step, saved_steps(run)), time.monotonic() + chance.uniform(0, 5)
+    command = [sys.executable, "-m", "rl_trainers", *going_on(run, training)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            if moment == "start-up":
+                wait_until(lambda: time.monotonic() > deadline or saved_steps(run) > after_step, 0.02)
+            elif moment == "new folder":
+                wait_until(run.exists, 0.002)
             else:
-                wait_until(lambda: saved() - before, process)  # noqa: B023
-                time.sleep(chance.uniform(0, 0.1))
-                if kind == "write":
-                    wait_until((run / "checkpoint" / "partial").exists, process)
+                wait_until(lambda: saved_steps(run) > after_step, 0.02)
+                time.sleep(chance.uniform(0, 0.02))
+                if moment == "write":
+                    wait_until((run / "checkpoint" / "partial").exists, 0.0005)
                     time.sleep(chance.uniform(0, 0.002))
             assert process.poll() is None, process.stderr.read()
+        finally:
             process.kill()
-        landed.append((kind, sorted(path.name for path in run.glob("checkpoint/*"))))
-    print(*landed, sep="\n")
-    assert any("partial" in left for _, left in landed)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "algorithm",
+    ["ppo --epochs 4", "rainbow --warmup-steps 100 --updates-per-step 0.1"],
+    ids=["ppo", "rainbow"],
+)
+def test_twenty_kills_lose_nothing(algorithm, tmp_path):
+    training = (
+        f"train {algorithm} --env CartPole-v1 --steps {STEPS} --num-envs 4 --rollout-steps 8 --hidden 32"
+    )
+    training += " --eval-every 500 --eval-episodes 2 --log-every 100 --checkpoint-seconds 0.001"
+    whole, run, chance = tmp_path / "whole", tmp_path / "killed", random.Random(0)
+    assert main(going_on(whole, training)) == 0
+    inside_writes = 0
+    for moment, step in zip(MOMENTS, sorted(chance.sample(range(STEPS * 3 // 4), 20)), strict=True):
+        kill(run, training, moment, step, chance)
+        left = sorted(path.name for path in run.glob("checkpoint/*"))
+        inside_writes += "partial" in left
+        print(moment, left)
+    assert inside_writes
     assert main(going_on(run, training)) == 0
     assert_same(run, outcome(whole))
