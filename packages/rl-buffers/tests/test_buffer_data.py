@@ -283,3 +283,10 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match="pip install h5py"):
         rl_buffers.export_hdf5(ReplayBuffer(1), "unused")
+
+
+def test_a_reward_may_be_any_kind_of_number_once_the_first_was_a_float():
+    buffer = ReplayBuffer(4)
+    ids = [buffer.add({"reward": reward}) for reward in (0.5, np.float64(1.5), -100, np.int64(2))]
+    rewards = buffer.get(torch.stack(ids).flatten())["reward"]
+    assert (rewards.dtype, rewards.tolist()) == (torch.float32, [0.5, 1.5, -100, 2])

@@ -211,3 +211,13 @@ def test_a_killed_run_goes_on_from_its_last_checkpoint(tmp_path):
     assert saved > 0
     assert main(["resume", str(run), "--steps", str(saved + 96)]) == 0
     assert logged_steps(run) == list(range(32, saved + 97, 32))
+
+
+def test_an_env_that_fails_in_its_first_step_leaves_the_runs_name_free(monkeypatch):
+    monkeypatch.setitem(
+        gymnasium.registry, "Breaking-v0", gymnasium.envs.registration.EnvSpec("Breaking-v0", Breaking)
+    )
+    monkeypatch.setattr(Breaking, "step", lambda self, action: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("--out", "run", env="Breaking-v0")
+    assert train("--out", "run") == 0

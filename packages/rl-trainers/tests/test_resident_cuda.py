@@ -102,7 +102,7 @@ def test_a_replay_runs_none_of_the_update_s_python(waits, tmp_path, monkeypatch)
 
 def test_counting_later_gives_the_rows_of_counting_at_once(waits, tmp_path, monkeypatch):
     later = create("dqn", tmp_path / "later").run(quiet=True)
-    monkeypatch.setattr(Rollouts, "may_defer", False)
+    monkeypatch.setattr(Rollouts, "_may_defer", False)
     rows = logged(create("dqn", tmp_path / "at once").run(quiet=True))
     assert logged(later) == rows
     assert [(row["episodes"], row["return"]) for row in rows] == [("8", "3.0"), ("20", "3.0")]

@@ -130,7 +130,7 @@ def _shape_of(value: Any) -> Shape:
 
 
 def _dense(value: Any, wanted: torch.dtype | None = None) -> Tensor | None:
-    """The value as a tensor, or None if it is ragged or not numbers. Python numbers take the wanted dtype."""
+    """The value as a tensor, or None if it is ragged or not numbers. Single numbers take the wanted dtype."""
     if isinstance(value, Tensor):
         return None if value.is_nested else value.detach().to_dense()
     if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
@@ -142,7 +142,7 @@ def _dense(value: Any, wanted: torch.dtype | None = None) -> Tensor | None:
     if array.dtype.kind not in "biufc":
         return None
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray) or (isinstance(value, np.generic) and wanted is None):
         return tensor
     if wanted is None:
         return tensor.float() if tensor.dtype is torch.float64 else tensor

@@ -141,7 +141,7 @@ class AgentConfig(Config):
             )
 
     @property
-    def env_on(self) -> str:
+    def _env_on(self) -> str:
         """The device that `env_device` stands for."""
         if self.env_device != "auto":
             return self.env_device
@@ -159,16 +159,16 @@ class Agent(Algorithm):
 
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config)
-        self.task = self.make_task()
+        self.task = self._make_task()
         self._built: dict[str, Any] = {}
         curious = config.curiosity > 0
         self.curiosity = (
             Curiosity(self.task.observation_spec, config.curiosity, config.device) if curious else None
         )
 
-    def make_task(self) -> Task:
+    def _make_task(self) -> Task:
         config = self.config
-        return Task(config.env, config.env_options, config.preprocess, config.env_on)
+        return Task(config.env, config.env_options, config.preprocess, config._env_on)
 
     def make_encoder(self) -> Encoder:
         config = self.config
@@ -198,7 +198,7 @@ class Agent(Algorithm):
             vars(layer)["in_features"] = in_features
         return network
 
-    def sizes(self) -> dict[str, Any]:
+    def _sizes(self) -> dict[str, Any]:
         """The sizes that not every agent has, as they were built; None for those that cannot be changed."""
         sizes: dict[str, Any] = dict.fromkeys(_ENCODER_SIZES)
         for module in self.modules():
@@ -209,7 +209,7 @@ class Agent(Algorithm):
             sizes |= dict.fromkeys(["memory_size", "memory_layers"])
         return sizes
 
-    def memory_layout(self) -> list[int]:
+    def _memory_layout(self) -> list[int]:
         """What recorded memory must agree on to be of use to these networks."""
         if self.config.memory == "none":
             return []
@@ -218,7 +218,7 @@ class Agent(Algorithm):
         holders = [m for m in self.actor_policy.modules() if hasattr(m, "state_size")]
         return [int(getattr(module, name)) for module in holders for name in names]
 
-    def refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
+    def _refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
         spec = f"{self.task.action_spec!s:.200}"
         return RunError(
             f"This algorithm needs {needs}, but {self.task.name} {obstacle}: {spec}. Try {instead}."
@@ -247,7 +247,7 @@ class Agent(Algorithm):
         if self.config.lr_decay_steps:
             progress = min(steps / self.config.lr_decay_steps, 1.0)
             for optimizer in self.optimizers.values():
-                optimizer.scale_lr(1 - progress * (1 - self.config.lr_floor))
+                optimizer._scale_lr(1 - progress * (1 - self.config.lr_floor))
 
     def policy(self) -> nn.Module:
         return copy.deepcopy(self.actor_policy).eval().requires_grad_(False)

@@ -21,7 +21,7 @@ def require_capturable(name: str, algorithm: Algorithm) -> None:
         raise RunError(f"The update of {name} cannot be captured in a CUDA graph. Leave out --compile.")
     if not config.device.startswith("cuda"):
         raise RunError("--compile captures CUDA graphs, so it needs --device cuda.")
-    if not all(optimizer.takes_gradients for optimizer in algorithm.optimizers.values()):
+    if not all(optimizer._takes_gradients for optimizer in algorithm.optimizers.values()):
         raise RunError("--compile needs one learner, the default optimizer and no accumulate.")
     if scheduled := sorted(config.schedules.keys() - {"lr"}):
         raise RunError(f"A CUDA graph cannot follow a schedule for {scheduled[0]}. Leave out --compile.")
@@ -49,7 +49,7 @@ class Graphs:
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         for optimizer in self._algorithm.optimizers.values():
-            optimizer.hold_lr()
+            optimizer._hold_lr()
         key = self._algorithm.phase(), batch.shape
         if self._plain_runs.setdefault(key, 0) < _WARM_UP:
             self._plain_runs[key] += 1

@@ -49,11 +49,11 @@ class Optimizer:
         return norm
 
     @property
-    def takes_gradients(self) -> bool:
-        """Whether `step_by` can stand in for `step`."""
+    def _takes_gradients(self) -> bool:
+        """Whether `_step_by` can stand in for `step`."""
         return isinstance(self._rule, LeanAdam) and self._accumulate == 1 and learners.count() == 1
 
-    def step_by(self, gradients: list[Tensor], norm: float) -> None:
+    def _step_by(self, gradients: list[Tensor], norm: float) -> None:
         """Moves the weights on the CPU by gradients that were found without autograd, and have that norm."""
         clipped = self.max_grad_norm is not None and norm > self.max_grad_norm
         excess = torch.tensor(norm / self.max_grad_norm) if self.max_grad_norm and clipped else None
@@ -69,20 +69,20 @@ class Optimizer:
         if self._pending > 1:
             torch._foreach_div_(gradients, self._pending)
         excess = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp_(min=1.0)
-        lr = self.lr * self._lr_factor if self._held_lr is None else self.hold_lr()
+        lr = self.lr * self._lr_factor if self._held_lr is None else self._hold_lr()
         self._rule.step(gradients, lr, excess)
         self._pending = 0
         for parameter in self.parameters:
             parameter.grad = None
 
-    def hold_lr(self) -> Tensor:
+    def _hold_lr(self) -> Tensor:
         """Later steps read the learning rate from this tensor, so it can change under a CUDA graph."""
         lr = self.lr * self._lr_factor
         held, tensor = self._held_lr or (None, self.parameters[0].new_zeros(()))
         self._held_lr = lr, tensor if lr == held else tensor.fill_(lr)
         return tensor
 
-    def scale_lr(self, factor: float) -> None:
+    def _scale_lr(self, factor: float) -> None:
         self._lr_factor = factor
 
     def state_dict(self) -> dict[str, Any]:

@@ -20,12 +20,13 @@ from .config import Config
 from .errors import Interrupted, NotFinite, RunError
 from .fused import fuse
 from .graphs import Graphs, require_capturable
-from .metrics import Tally, Unread, finite_numbers
+from .metrics import Tally, finite_numbers
 from .precision import use_bfloat16
 from .progress import ProgressReport
 from .randomness import Randomness
 from .run_folder import RunFolder
 from .schedules import Schedules
+from .sources.rollouts import Rollouts
 from .state_file import load_state, save_state
 from .stopping import deferred_signals
 from .threads import limited_threads
@@ -173,7 +174,7 @@ class Trainer:
         if self.config.compile and self.config.device != "cpu":
             require_capturable(self.name, self.algorithm)
             self._update = Graphs(self.algorithm).update
-        self._unread: Unread | None = getattr(source, "unread", None)
+        self._unread = source._defer() if isinstance(source, Rollouts) else None
         self._watched = any(type(each).on_update is not Callback.on_update for each in self._callbacks)
 
     def _loop(self, source: Source, total: int, signals: list[int], report: ProgressReport) -> None:
@@ -239,7 +240,7 @@ class Trainer:
             try:
                 for numbers in self._unread.fetch():
                     self._tally.add(numbers)
-                self._tally.add_episodes(source.catch_up())
+                self._tally.add_episodes(source._catch_up())
             except NotFinite as error:
                 raise self._stopped_by(error) from None
 
@@ -328,7 +329,7 @@ class Trainer:
         created, self._created = self._created, False
         try:
             yield
-        except RunError as error:
+        except Exception as error:
             if created and not self.steps and not isinstance(error, NotFinite):
                 self._folder.discard_if_untrained()
             raise

@@ -30,6 +30,11 @@ class GymnasiumSimulator(Simulator):
         # Only a reset shows whether the env gives a mask. Its result is kept, so that no episode is lost.
         self._first = env.reset() if mask_size(env.action_space) else None
         info = self._first[1] if self._first else {}
+        # The convention of sb3-contrib. A mask in the observation or in `info` comes first.
+        self._masks: Any = None
+        if self._first and "action_mask" not in info and env.has_wrapper_attr("action_masks"):
+            self._masks = partial(env.get_wrapper_attr, "action_masks")
+        info = self._with_mask(info)
         self._read = StateReader(env.observation_space, env.action_space, info)
         self._decode = decoder(env.action_space)
         self._info = InfoReader(info_keys, lambda: self._try_step()[1])
@@ -39,10 +44,16 @@ class GymnasiumSimulator(Simulator):
         self.specs = EnvSpecs(state, spec_of(env.action_space), Unbounded(reward_shape))
         self._plain = len(state) == 1 and isinstance(env.observation_space, gymnasium.spaces.Box)
 
+    def _with_mask(self, info: dict) -> dict:
+        if self._masks is None:
+            return info
+        mask = self._masks()
+        return {**info, "action_mask": mask() if callable(mask) else mask}
+
     def _try_step(self) -> tuple[Any, dict]:
         self._first = None
         observation, info = self.simulator.reset()
-        mask = self._read(observation, info).get("action_mask")
+        mask = self._read(observation, self._with_mask(info)).get("action_mask")
         action = spec_of(self.simulator.action_space).rand(mask=mask, generator=torch.Generator())
         _, reward, _, _, later = self.simulator.step(self._decode(to_arrays(from_tensordict(action))))
         return reward, {**info, **later}
@@ -52,7 +63,7 @@ class GymnasiumSimulator(Simulator):
         if seed is not None and self._seeds_apart:
             self.simulator.unwrapped.seed(seed)
         observation, info = first if first and seed is None else self.simulator.reset(seed=seed)
-        return {**self._read(observation, info), **self._info(info)}
+        return {**self._read(observation, self._with_mask(info)), **self._info(info)}
 
     def step(self, action: Any) -> Columns:
         observation, reward, terminated, truncated, info = self.simulator.step(self._decode(action))
@@ -62,7 +73,11 @@ class GymnasiumSimulator(Simulator):
             "terminated": terminated,
             "truncated": truncated,
         }
-        return data if self._plain else {**data, **self._read(observation, info), **self._info(info)}
+        return (
+            data
+            if self._plain
+            else {**data, **self._read(observation, self._with_mask(info)), **self._info(info)}
+        )
 
     def attribute(self, name: str) -> Any:
         if isinstance(self.simulator, OldGym):

@@ -44,7 +44,7 @@ class ActorCritic(OffPolicy):
         super().__init__(config, targets=self.has_targets)
         self.actions = self.make_actions()
         if not self.actions.bounded:
-            raise self.refuse_actions("bounded actions", "has actions without finite bounds", "ppo")
+            raise self._refuse_actions("bounded actions", "has actions without finite bounds", "ppo")
         actor = Actor(self.actions, partial(self.make_mlp, self.trunk.out_features), self.real)
         critic = self.make_critic()
         self.loss = self.make_loss(actor, critic, gamma=config.gamma, keys=KEYS)

@@ -131,9 +131,9 @@ class AlphaZero(Agent):
         self.to(config.device)
         self.optimizer = self.make_optimizer(self.network.parameters())
 
-    def make_task(self) -> Task:
+    def _make_task(self) -> Task:
         config = self.config
-        return SearchTask(config.env, config.env_options, config.preprocess, config.env_on)
+        return SearchTask(config.env, config.env_options, config.preprocess, config._env_on)
 
     def _search(self, simulations: int, num_envs: int, **options: Any) -> MCTS:
         config = self.config

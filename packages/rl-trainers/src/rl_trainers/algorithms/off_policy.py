@@ -59,9 +59,9 @@ class ReplayConfig(AgentConfig):
             raise ValueError(f"buffer_size ({self.buffer_size}) cannot hold one rollout of all envs.")
 
     @property
-    def buffer_on(self) -> str:
+    def _buffer_on(self) -> str:
         """The device that `buffer_device` stands for."""
-        return self.env_on if self.buffer_device == "auto" else self.buffer_device
+        return self._env_on if self.buffer_device == "auto" else self.buffer_device
 
 
 @dataclass(frozen=True, kw_only=True)

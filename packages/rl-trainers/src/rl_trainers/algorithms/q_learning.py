@@ -53,7 +53,7 @@ class QLearning(OffPolicy):
         super().__init__(config)
         spec = self.task.action_spec
         if obstacle := JointActions.obstacle(spec):
-            raise self.refuse_actions("discrete actions", obstacle, "sac or ppo")
+            raise self._refuse_actions("discrete actions", obstacle, "sac or ppo")
         self.actions = JointActions(spec)
         network = QHead(
             self.trunk.out_features,

@@ -65,7 +65,7 @@ class NeuralUCB(Agent):
         super().__init__(config)
         spec, self.random_steps = self.task.action_spec, config.warmup_steps
         if obstacle := JointActions.obstacle(spec):
-            raise self.refuse_actions("discrete actions", obstacle, "sac or ppo")
+            raise self._refuse_actions("discrete actions", obstacle, "sac or ppo")
         self.trunk, self.actions = self.make_trunk(), JointActions(spec)
         body = MLP(self.trunk.out_features, config.hidden, None, config.activation)
         self.confidence = Confidence(body, self.actions.logits, self.rule, config.exploration, config.prior)
@@ -75,16 +75,16 @@ class NeuralUCB(Agent):
         self.to(config.device)
         self.optimizer = self.make_optimizer(self.actor_policy.parameters())
 
-    def make_task(self) -> Task:
+    def _make_task(self) -> Task:
         config = self.config
         if config.dataset is None:
-            return super().make_task()
+            return super()._make_task()
         with explained():
             table = datasets.load(config.dataset, **config.dataset_options, seed=0)
             self._features, labels = table.column("observation").float(), table.column("action")
         if table.episode_lengths().max() > 1 or labels.is_floating_point() or labels.ndim != 1:
             raise RunError(f"{config.dataset} holds episodes, but a bandit needs a table with labels.")
-        return Task(_TABLE, {"features": self._features, "labels": labels}, "none", config.env_on)
+        return Task(_TABLE, {"features": self._features, "labels": labels}, "none", config._env_on)
 
     def source(self) -> Source:
         if self.config.dataset is not None and not self.updates:

@@ -204,7 +204,7 @@ def _share_replay(job: Job, folder: RunFolder) -> int:
 
 
 def _as_built(config: Config, algorithm: Algorithm) -> dict[str, Any]:
-    return dataclasses.asdict(config) | (algorithm.sizes() if isinstance(algorithm, Agent) else {})
+    return dataclasses.asdict(config) | (algorithm._sizes() if isinstance(algorithm, Agent) else {})
 
 
 def _latest(folder: RunFolder) -> Path:

@@ -51,7 +51,7 @@ class Gradients:
     def step(self) -> float:
         """Moves the weights, and returns the norm before clipping."""
         norm = math.sqrt(self._flat @ self._flat)
-        self._optimizer.step_by(self._tensors, norm)
+        self._optimizer._step_by(self._tensors, norm)
         return norm
 
 

@@ -31,7 +31,7 @@ def fuse_ppo(ppo: Any) -> None:
         return
     simple = is_simple(loss.actor, ppo.actions) and is_plain(loss.critic) and loss.normalize_advantage
     only_heads = set(ppo.optimizer.parameters) == set(loss.parameters()) and not ppo.trunk.state_size
-    if simple and only_heads and ppo.optimizer.takes_gradients:
+    if simple and only_heads and ppo.optimizer._takes_gradients:
         ppo.learn = partial(_learn, ppo, _Update(ppo))  # type: ignore[method-assign,assignment]
 
 

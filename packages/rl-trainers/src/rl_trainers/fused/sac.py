@@ -25,7 +25,7 @@ def fuse_sac(sac: Any) -> None:
         return
     plain = is_plain(actor.network) and is_plain(critic.network) and critic.network.ensemble
     only_heads = sac.critic_optimizer.parameters and not any(True for _ in sac.trunk.parameters())
-    if plain and only_heads and sac.critic_optimizer.takes_gradients:
+    if plain and only_heads and sac.critic_optimizer._takes_gradients:
         sac.learn = _Step(sac)  # type: ignore[method-assign]
 
 

@@ -174,7 +174,7 @@ class LanguageAlgorithm(Algorithm):
         if config.lr_decay_steps:
             factor *= 1 - (1 - config.lr_floor) * min(step / config.lr_decay_steps, 1.0)
         for optimizer in self.optimizers.values():
-            optimizer.scale_lr(factor)
+            optimizer._scale_lr(factor)
 
     def snapshot(self) -> dict[str, Any]:
         snapshot = super().snapshot()

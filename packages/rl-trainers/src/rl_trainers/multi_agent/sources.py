@@ -18,7 +18,7 @@ _STATE = "team.safetensors"
 class _Arranged(Rollouts):
     """If there are several sides, `reports` has their returns in the episodes of `finished`."""
 
-    may_defer = False
+    _may_defer = False
 
     def __init__(self, team: Any) -> None:
         super().__init__(team)

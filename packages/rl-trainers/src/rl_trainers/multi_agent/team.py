@@ -45,11 +45,11 @@ class Member(Agent):
         self.squad, self.context = squad, context
         super().__init__(config)
 
-    def make_task(self) -> Task:
+    def _make_task(self) -> Task:
         return cast(Task, self.squad)
 
-    def refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
-        return super().refuse_actions(needs, obstacle, "ippo or mappo")
+    def _refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
+        return super()._refuse_actions(needs, obstacle, "ippo or mappo")
 
     def shown_widths(self) -> tuple[int, int]:
         """Of the features and of the action that the other agents' critics see."""
@@ -84,9 +84,9 @@ class Team(Agent):
     @abstractmethod
     def make_member(self, squad: Squad, context: int) -> Member: ...
 
-    def make_task(self) -> Task:
+    def _make_task(self) -> Task:
         config = self.config
-        return TeamTask(config.env, config.env_options, config.preprocess, config.env_on)
+        return TeamTask(config.env, config.env_options, config.preprocess, config._env_on)
 
     def make_context(self) -> Context:
         if isinstance(self.layout, Turns):

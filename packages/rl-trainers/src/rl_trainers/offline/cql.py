@@ -38,7 +38,7 @@ class CQL(Offline):
 
     def __new__(cls, config: Any = None) -> "CQL":
         if cls is CQL:
-            task = Task(config.env, config.env_options, config.preprocess, config.env_on)
+            task = Task(config.env, config.env_options, config.preprocess, config._env_on)
             cls = _Continuous if JointActions.obstacle(task.action_spec) else _Discrete
         return super().__new__(cls)
 
@@ -59,7 +59,7 @@ class _Continuous(CQL, SoftActorCritic):
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> CQLLoss:
         if self.actions.counts:
             obstacle = "mixes them, or has too many combinations of choices"
-            raise self.refuse_actions("either discrete or continuous actions", obstacle, "iql")
+            raise self._refuse_actions("either discrete or continuous actions", obstacle, "iql")
         options |= self.penalty_options() | self.entropy_options()
         return CQLLoss(
             actor, critic, samples=self.config.samples, max_backup=self.config.max_backup, **options

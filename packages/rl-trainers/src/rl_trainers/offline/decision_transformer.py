@@ -58,9 +58,9 @@ class DecisionTransformer(BC):
     trunk: Any
     explores: ClassVar[bool] = False
 
-    def make_task(self) -> Task:
+    def _make_task(self) -> Task:
         config = self.config
-        return ConditionedTask(config.env, config.env_options, config.preprocess, config.env_on)
+        return ConditionedTask(config.env, config.env_options, config.preprocess, config._env_on)
 
     def make_policy(self) -> Policy:
         config, actions = self.config, RelaxedActions(self.task.action_spec)

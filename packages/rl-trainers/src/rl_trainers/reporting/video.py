@@ -54,7 +54,7 @@ class Studio:
             asking = copy.copy(self._agent)
             asking.config = dataclasses.replace(config, env_options=config.env_options | extra)
             try:
-                task = asking.make_task()
+                task = asking._make_task()
             except RunError as error:
                 errors.append(error)
                 continue

@@ -33,7 +33,7 @@ class Buffered(Rollouts):
     def __init__(self, agent: Any, draws: int, **options: Any) -> None:
         config = self._config = agent.config
         self._draws, self._options = draws, options
-        self._moves = config.buffer_on != config.device
+        self._moves = config._buffer_on != config.device
         images = any(is_image(leaf) for _, leaf in leaves(agent.task.observation_spec, "observation"))
         once = "observation" if images else ()
         options["storage"] = Storage(self._rows_device(), once=once, frames=agent.task.frames)
@@ -44,7 +44,7 @@ class Buffered(Rollouts):
         super().__init__(agent)
 
     def _rows_device(self) -> str:
-        return self._config.buffer_on
+        return self._config._buffer_on
 
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         try:

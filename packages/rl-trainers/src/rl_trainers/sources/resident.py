@@ -29,7 +29,7 @@ class ResidentReplay(Replay):
     def serves(agent: "OffPolicy") -> bool:
         """Slices, hindsight goals and shared frames need the index of a `ReplayBuffer`."""
         config = agent.config
-        together = config.device == config.env_on == config.buffer_on != "cpu" and not config.workers
+        together = config.device == config._env_on == config._buffer_on != "cpu" and not config.workers
         return together and config.memory == "none" and not config.hindsight and agent.task.frames == 1
 
     def _rows_device(self) -> str:

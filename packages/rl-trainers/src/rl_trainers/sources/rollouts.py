@@ -22,9 +22,9 @@ _COUNTED = ("env_id", "is_init", ("next", "reward"), ("next", "done"))
 
 
 class Rollouts:
-    """Rollouts that stay on a GPU are checked through `unread`, and counted only by `catch_up`."""
+    """Rollouts of `agent.behaviour` as the agent's config describes them, or whole `episodes` with a mask."""
 
-    may_defer: ClassVar[bool] = True
+    _may_defer: ClassVar[bool] = True
 
     def __init__(self, agent: "Agent", *, episodes: bool = False) -> None:
         config = agent.config
@@ -32,9 +32,9 @@ class Rollouts:
         self.finished: list[tuple[float, int]] = []
         self._sums = EpisodeSum(config.num_envs, shape=(2,))
         self._uncounted: list[TensorDict] = []
-        in_place = config.env_on == config.device and not config.workers
-        defers = self.may_defer and in_place and config.device != "cpu" and not episodes
-        self.unread = Unread() if defers else None
+        in_place = config._env_on == config.device and not config.workers
+        self._stays_on_gpu = in_place and config.device != "cpu" and not episodes
+        self._unread: Unread | None = None
         workers = max(config.workers, 1)
         envs_per_batch = config.num_envs if config.sync else config.num_envs // workers
         try:
@@ -50,7 +50,9 @@ class Rollouts:
                 random_frames=agent.random_steps,
                 episodes=episodes,
                 restarts=config.restarts,
-                storage_device=None if in_place or config.device == config.env_on == "cpu" else config.device,
+                storage_device=None
+                if in_place or config.device == config._env_on == "cpu"
+                else config.device,
             )
         except (ValueError, ImportError, RuntimeError) as error:
             raise RunError(str(error)) from error
@@ -66,8 +68,8 @@ class Rollouts:
             raise RunError(str(error)) from error
         # Checked now, or a replay buffer would carry the fault into a checkpoint before any loss met it.
         checked = rollout.select("observation", "action", ("next", "reward"))
-        if self.unread is not None:
-            self.unread.add_data(checked)
+        if self._unread is not None:
+            self._unread.add_data(checked)
             self._uncounted.append(rollout.select(*_COUNTED).clone())
         else:
             require_finite(checked)
@@ -80,7 +82,13 @@ class Rollouts:
         self._agent.schedule(self.steps)
         self._collector.update_weights()
 
-    def catch_up(self) -> list[tuple[float, int]]:
+    def _defer(self) -> Unread | None:
+        """Rollouts that stay on a GPU are then checked through the result, and counted by `_catch_up`."""
+        if self._may_defer and self._stays_on_gpu:
+            self._unread = Unread()
+        return self._unread
+
+    def _catch_up(self) -> list[tuple[float, int]]:
         """Waits for the GPU, and returns what `finished` would have held since the last call."""
         if self._uncounted:
             self._count_episodes(TensorDict.cat(self._uncounted, 1))
@@ -102,11 +110,11 @@ class Rollouts:
 
     def save(self, folder: Path) -> None:
         state = {"collector": self._collector.state_dict(), "sums": self._sums.state_dict()}
-        save_state(state | {"memory": self._agent.memory_layout()}, folder / _STATE)
+        save_state(state | {"memory": self._agent._memory_layout()}, folder / _STATE)
 
     def load(self, folder: Path) -> None:
         """The networks may have been changed since the save, as evolution does."""
-        state, layout = load_state(folder / _STATE), self._agent.memory_layout()
+        state, layout = load_state(folder / _STATE), self._agent._memory_layout()
         saved = state["collector"]
         self._memory_changed = state.get("memory", layout) != layout
         if self._memory_changed:

@@ -104,7 +104,7 @@ class Dreamer(Agent):
         super().__init__(config)
         self.actions = actions = MixedActions(self.task.action_spec)
         if not actions.bounded:
-            raise self.refuse_actions("bounded actions", "has actions without finite bounds", "ppo")
+            raise self._refuse_actions("bounded actions", "has actions without finite bounds", "ppo")
         self._masked = "action_mask" in self.task.specs.state
         self.model = model = self._make_model()
         self.model_loss = WorldModelLoss(
