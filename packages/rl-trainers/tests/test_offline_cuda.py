@@ -25,6 +25,17 @@ def test_runs_train_resume_and_load_on_the_cpu(tmp_path, algorithm, options, set
     assert len(Trainer.load(tmp_path / "run", device="cpu").evaluate(3)) == 3
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "options", "settings"), [case for case in CASES if case[0] in ("cql", "iql", "td3-bc")]
+)
+def test_graphs_change_no_result(tmp_path, algorithm, options, settings):
+    runs = [
+        create(algorithm, tmp_path / str(each), options, steps=12, device="cuda", compile=each, **settings)
+        for each in (False, True)
+    ]
+    torch.testing.assert_close(*(weights(run.run(quiet=True)) for run in runs), atol=2e-4, rtol=1e-3)
+
+
 def test_importance_sampling_of_the_recording_policy_gives_the_datas_own_return(tmp_path):
     run = create("bc", tmp_path / "run", RICH, steps=2, device="cuda", env_device="cuda").run(quiet=True).path
     record(run, tmp_path / "noisy.rlb", episodes=64, epsilon=0.5, noise_scale=0.5)

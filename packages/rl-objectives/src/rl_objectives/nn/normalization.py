@@ -1,5 +1,6 @@
 """Normalisation by batch statistics and by running statistics."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -112,11 +113,19 @@ class RunningMoments(nn.Module):
             raise ValueError(
                 f"Found samples of shape {list(x.shape)}, but they must end in {list(self.shape)}."
             )
-        rows = (x if mask is None else x[mask]).reshape(-1, *self.shape).to(self.mean.dtype)
+        rows = x.reshape(-1, *self.shape).to(self.mean.dtype)
         if not len(rows):
             return
-        var, mean = torch.var_mean(rows, 0, correction=0)
-        share = len(rows) / self.count.add_(len(rows))
+        if mask is None:
+            var, mean = torch.var_mean(rows, 0, correction=0)
+            share = len(rows) / self.count.add_(len(rows))
+        else:
+            # Picking out the rows would wait for a GPU.
+            valid = mask.view(mask.shape + (1,) * (x.ndim - mask.ndim)).expand(x.shape).reshape(rows.shape)
+            count = valid.sum() // math.prod(self.shape)
+            mean = torch.where(valid, rows, 0.0).sum(0) / count.clamp(min=1)
+            var = torch.where(valid, rows - mean, 0.0).square().sum(0) / count.clamp(min=1)
+            share = count / self.count.add_(count).clamp(min=1)
         gap = mean - self.mean
         self.var.lerp_(var, share).add_(gap.square() * (share * (1 - share)))
         self.mean.add_(gap * share)

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -211,7 +210,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _one_hot(indices: Tensor, counts: list[int]) -> Tensor:
-    return _joined([F.one_hot(index, count) for index, count in zip(indices.unbind(-1), counts, strict=True)])
+    pairs = zip(indices.split(1, -1), counts, strict=True)
+    return _joined([index == torch.arange(count, device=index.device) for index, count in pairs])
 
 
 def _largest(codes: Tensor, counts: list[int]) -> Tensor:

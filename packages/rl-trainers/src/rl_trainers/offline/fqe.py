@@ -85,6 +85,9 @@ class FQE(OffPolicy):
         self.unit.fill_(horizon * float(source.dataset.column(("next", "reward")).abs().mean()) or 1.0)
         return source
 
+    def phase(self) -> None:
+        """The update calls another run's policy, of which nothing is known."""
+
     @torch.no_grad()
     def _chosen(self, steps: TensorDict) -> Any:
         state = steps.select("observation", "action_mask", strict=False)
