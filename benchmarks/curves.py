@@ -21,7 +21,7 @@ RUNS = {
     "ppo-cartpole": (51_200, 8),
     "ppo-256-envs": (524_288, 3),
     "ppo-halfcheetah": (65_536, 3),
-    "sac-pendulum": (6000, 3),
+    "sac-pendulum": (6000, 5),
 }
 
 
@@ -29,8 +29,7 @@ def curves(library, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Steps, and each seed's returns there."""
     steps, seeds = RUNS[name]
     work, grid = replace(WORKLOADS[name], steps=steps), np.linspace(steps / 16, steps, 61)
-    # Both curves get the same points: one at the end of each rollout, or of each of the pendulum's episodes.
-    options = {"log_every": 200} if library is ours else {}
+    options = {"log_every": work.curve_steps} if library is ours else {}
     found = [np.array(library.train(work, seed, **options)["curve"]).T for seed in range(seeds)]
     return grid, np.array([np.interp(grid, *curve) for curve in found])
 

@@ -24,6 +24,11 @@ class Workload:
     solve: float | None = None
     """If set, each library takes its own best settings and stops at this mean return of 20 episodes."""
 
+    @property
+    def curve_steps(self) -> int:
+        """Between the points of a learning curve: a rollout, or one of the pendulum's episodes."""
+        return max(self.num_envs * self.rollout_steps, 200)
+
 
 _SMALL = Workload("ppo", "CartPole-v1", 20_480, 8, 32, 256, 20, lr=1e-3, gamma=0.98, gae_lambda=0.8)
 WORKLOADS = {

@@ -21,8 +21,7 @@ def train(work: Workload, seed: int) -> dict[str, float]:
     def goes_on(variables: dict, _: dict) -> bool:
         ended = [info["episode"]["r"] for info in variables["infos"] if "episode" in info]
         watch.returns += ended
-        # Where our trainer writes a row: at the end of a rollout.
-        if watch.returns and model.num_timesteps % (work.num_envs * work.rollout_steps) == 0:
+        if watch.returns and model.num_timesteps % work.curve_steps == 0:
             watch.mark(model.num_timesteps)
         return not (ended and watch.reached(work.solve))
 

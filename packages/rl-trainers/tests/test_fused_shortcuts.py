@@ -32,7 +32,7 @@ def assert_same_without_shortcuts(algorithm, folder, monkeypatch, **settings):
     fused = create(algorithm, folder / "fused", **settings).run(quiet=True)
     monkeypatch.setattr(trainer, "fuse", lambda algorithm: None)
     plain = create(algorithm, folder / "plain", **settings).run(quiet=True)
-    assert shortcuts(fused.algorithm) == (algorithm == "ppo", True)
+    assert shortcuts(fused.algorithm) == (True, True)
     assert shortcuts(plain.algorithm) == (False, False)
     torch.testing.assert_close(weights(fused), weights(plain), atol=1e-4, rtol=1e-3)
     for ours, theirs in zip(logged(fused), logged(plain), strict=True):

@@ -1,4 +1,4 @@
-"""The acting of the on-policy algorithms."""
+"""The acting of the on-policy algorithms and the soft actor-critics."""
 
 from typing import Any
 
@@ -11,12 +11,13 @@ from rl_specs import Bounded, Categorical, Spec, Unbounded
 
 from ..networks.policy import Policy
 from .dense import Array, Dense, view
-from .heads import Choice, Gaussian, is_simple
+from .heads import Choice, Gaussian, Squashed, is_simple, is_squashed
 
 
 def fuse_acting(algorithm: Any) -> None:
     policy: Any = getattr(algorithm, "behaviour", None)
-    if type(policy) is Policy and policy._draw == "scored" and is_simple(policy.actor, policy.actions):
+    fits = {"scored": is_simple, "sample": is_squashed}.get(policy._draw) if type(policy) is Policy else None
+    if fits is not None and fits(policy.actor, policy.actions):
         algorithm.behaviour = FusedPolicy(policy, algorithm.task.observation_spec, algorithm.task.action_spec)
 
 
@@ -26,7 +27,7 @@ class FusedPolicy(Policy):
     actor: Any
 
     def __init__(self, policy: Policy, observation: Spec, action: Any) -> None:
-        super().__init__(policy.trunk, policy.actor, policy.actions, "scored")
+        super().__init__(policy.trunk, policy.actor, policy.actions, policy._draw)
         encoder: Any = self.trunk.encoders[0]
         vector = _is_vector(observation) and encoder.body is None and not self.trunk.state_size
         # In a tuple, since a module's attributes are slow to read and would join the state dict.
@@ -46,24 +47,29 @@ class FusedPolicy(Policy):
                 _standardised(state.get("observation"), moments) if vector else view(self.trunk.act(state))
             )
             output = dense.forward(features.T)
-            head: Choice | Gaussian
-            if actions.counts:
-                legal = actions.legal(state.get("action_mask", None))
-                head = Choice(output, None if legal is None else legal.numpy().T)
+            if self._draw == "sample":
+                sample, written = Squashed(output).action.T, {}
             else:
-                head = Gaussian(output, view(self.actor.log_std))
-            sample = head.sample()
-            action = draw = torch.from_numpy(sample)
-            log_prob = torch.from_numpy(head.log_prob(sample))
+                head = self._head(output, state)
+                sample = head.sample()
+                written = {"draw": sample, "log_prob": head.log_prob(sample)}
+            action = torch.from_numpy(sample)
             if self._bounds:
                 centre, radius, low, high = self._bounds
                 action = torch.from_numpy(np.minimum(np.maximum(centre + sample * radius, low), high))
             elif not self._is_index:
-                action = actions.to_env(draw)
-        for key, value in (("draw", draw), ("log_prob", log_prob), ("action", action)):
-            # `set` would check each shape, which costs as much as the network.
-            state._set_str(key, value, inplace=False, validated=True)
-        return state
+                action = actions.to_env(action)
+        # `set` would check each shape, which costs as much as the network.
+        for key, value in written.items():
+            state._set_str(key, torch.from_numpy(value), inplace=False, validated=True)
+        return state._set_str("action", action, inplace=False, validated=True)
+
+    def _head(self, output: Array, state: TensorDict) -> Choice | Gaussian:
+        actions = self._parts[1]
+        if not actions.counts:
+            return Gaussian(output, view(self.actor.log_std))
+        legal = actions.legal(state.get("action_mask", None))
+        return Choice(output, None if legal is None else legal.numpy().T)
 
 
 def _is_vector(spec: Spec) -> bool:

@@ -1,4 +1,4 @@
-"""The categorical and the normal policy in NumPy, over a network's outputs `[outputs, rows]`."""
+"""The categorical, normal and tanh-normal policies in NumPy, over a network's outputs `[outputs, rows]`."""
 
 import math
 from typing import Any
@@ -19,6 +19,13 @@ def is_simple(actor: Any, actions: Any) -> bool:
     if type(actor) is not Actor or type(actions) is not Actions or not is_plain(actor.network):
         return False
     return hasattr(actor, "log_std") and not actions.counts if actions.reals else len(actions.counts) == 1
+
+
+def is_squashed(actor: Any, actions: Any) -> bool:
+    """Whether a plain network gives a tanh-normal over real numbers alone."""
+    return (
+        type(actor) is Actor and actor._real == "squashed" and not actions.counts and is_plain(actor.network)
+    )
 
 
 class Choice:
@@ -65,3 +72,27 @@ class Gaussian:
         """As for `Choice`, and the slope at `log_std`."""
         by_log_std = (self._squares - 1) @ by_log_prob + by_entropy
         return self._constant + 0.5 * len(self._loc), self._z * by_log_prob / self._scale, by_log_std
+
+
+class Squashed:
+    """One draw of a tanh-normal, as `[reals, rows]`."""
+
+    def __init__(self, output: Array) -> None:
+        loc, wanted = output[: len(output) // 2], output[len(output) // 2 :]
+        self._log_std, self._z = (
+            np.minimum(np.maximum(wanted, -20), 2),
+            torch.randn(loc.shape[::-1]).numpy().T,
+        )
+        self.free = self._log_std == wanted
+        """Where the deviation is within its limits."""
+        self.offset = np.exp(self._log_std) * self._z
+        """From the mean, before squashing."""
+        self._raw = loc + self.offset
+        self.action = np.tanh(self._raw)
+
+    def entropy(self) -> Array:
+        """Minus the log-probability of the draw."""
+        # log(1 - tanh(x)^2) = 2 log 2 - 2 |x| - 2 log(1 + exp(-2 |x|)), which is finite for any x.
+        size = np.abs(self._raw)
+        terms = self._log_std + 0.5 * self._z * self._z - 2 * (size + np.log1p(np.exp(-2 * size)))
+        return terms.sum(0) + (_LOG_ROOT_TAU + 2 * math.log(2)) * len(terms)

@@ -10,20 +10,19 @@ from tensordict import TensorDict
 from rl_objectives.losses import LossOutput, SACLoss
 
 from ..algorithms.sac import SAC
-from ..networks.heads import ActionCritic, Actor
+from ..networks.heads import ActionCritic
 from .dense import Array, Gradients, is_plain, view
+from .heads import Squashed, is_squashed
 from .wide import fastest_dense
-
-_PER_DIMENSION = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
 
 
 def fuse_sac(sac: Any) -> None:
     if not isinstance(sac, SAC) or type(sac).learn is not SAC.learn or type(sac.loss) is not SACLoss:
         return
     actor, critic = sac.loss.actor, sac.loss.critic
-    if type(actor) is not Actor or type(critic) is not ActionCritic or sac.actions.counts:
+    if not is_squashed(actor, sac.actions) or type(critic) is not ActionCritic:
         return
-    plain = is_plain(actor.network) and is_plain(critic.network) and critic.network.ensemble
+    plain = is_plain(critic.network) and critic.network.ensemble
     only_heads = sac.critic_optimizer.parameters and not any(True for _ in sac.trunk.parameters())
     if plain and only_heads and sac.critic_optimizer._takes_gradients:
         sac.learn = _Step(sac)  # type: ignore[method-assign]
@@ -50,19 +49,9 @@ class _Step:
                 metrics |= self._improve_actor(batch["actor_features"], share)
         return LossOutput(torch.tensor(metrics["critic_loss"]), {}, torch.from_numpy(priority)), metrics
 
-    def _draw(self, features: Array) -> tuple[Array, Array, Array, Array]:
-        """An action, its entropy, its offset from the mean before squashing, and where the scale is free."""
-        loc, wanted = np.split(self._actor.forward(features), 2)
-        log_std, z = np.minimum(np.maximum(wanted, -20), 2), torch.randn(loc.shape[::-1]).numpy().T
-        offset = np.exp(log_std) * z
-        raw = loc + offset
-        # log(1 - tanh(x)^2) = 2 log 2 - 2 |x| - 2 log(1 + exp(-2 |x|)), which is finite for any x.
-        size = np.abs(raw)
-        entropy = (log_std + 0.5 * z * z - 2 * (size + np.log1p(np.exp(-2 * size)))).sum(0)
-        return np.tanh(raw), entropy + _PER_DIMENSION * len(loc), offset, log_std == wanted
-
     def _fit_critics(self, batch: dict[str, Array], share: Any) -> tuple[Array, dict[str, float]]:
-        action, entropy, _, _ = self._draw(batch["next_actor_features"])
+        draw = Squashed(self._actor.forward(batch["next_actor_features"]))
+        action, entropy = draw.action, draw.entropy()
         following = self._target.forward(np.concatenate((batch["next_critic_features"], action)))[:, 0]
         worth = following.min(0) + math.exp(self._loss.log_alpha.item()) * entropy
         reward, discount = batch["reward"], batch.get("discount", self._loss.gamma)
@@ -77,13 +66,14 @@ class _Step:
     def _improve_actor(self, features: Array, share: Any) -> dict[str, float]:
         loss, log_alpha = self._loss, self._loss.log_alpha.item()
         alpha = math.exp(log_alpha)
-        action, entropy, offset, free = self._draw(features)
+        draw = Squashed(self._actor.forward(features))
+        action, entropy = draw.action, draw.entropy()
         values = self._critic.forward(np.concatenate((features, action)))
         lowest = np.arange(len(values)).reshape(-1, 1, 1) == values.argmin(0)
         by_action = self._critic.backward(lowest * -share, None)[:, len(features) :].sum(0)
         by_loc = by_action * (1 - action * action) + 2 * alpha * share * action
         self._actor.backward(
-            np.concatenate((by_loc, (by_loc * offset - alpha * share) * free)), self._by_actor
+            np.concatenate((by_loc, (by_loc * draw.offset - alpha * share) * draw.free)), self._by_actor
         )
         total = -float((share * (values.min(0) + alpha * entropy)).sum())
         if loss.learn_alpha:
