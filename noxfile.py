@@ -153,12 +153,20 @@ def learn(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("name", [nox.param(name, id=name) for name in BENCHMARKS])
-def bench(session: nox.Session, name: str) -> None:
-    """One of benchmarks/, against the peers. Run nothing else meanwhile."""
+def bench(session: nox.Session) -> None:
+    """All benchmarks in turn, or `-- NAME [ARGUMENT ...]` for one. Run nothing else meanwhile."""
+    names, arguments, missed = session.posargs[:1] or BENCHMARKS, session.posargs[1:], []
+    if names[0] not in BENCHMARKS:
+        session.error(f"No benchmark is named {names[0]}. The choices are {', '.join(BENCHMARKS)}.")
     install(session, "mujoco,envpool,llm,plot", "peers", "trainers")
-    peer = ["--agilerl", agilerl(session)] if name in ("training", "evolution") else []
-    session.run("python", f"benchmarks/{name}.py", *peer, *session.posargs)
+    for name in names:
+        peer = ["--agilerl", agilerl(session)] if name in ("training", "evolution") else []
+        try:
+            session.run("python", f"benchmarks/{name}.py", *peer, *arguments)
+        except nox.command.CommandFailed:
+            missed.append(name)
+    if missed:
+        session.error(f"Failed, or missed a target: {', '.join(missed)}.")
 
 
 def agilerl(session: nox.Session) -> str:
