@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -41,6 +42,8 @@ class WorkerBatch(Env):
         device: torch.device | str,
         timeout: float,
     ) -> None:
+        if sys.platform == "win32":
+            raise RuntimeError("Env workers need Linux or macOS. Use workers=0, or a Collector's workers.")
         sizes = [num_envs // workers + (i < num_envs % workers) for i in range(workers)]
         borders = [0, *accumulate(sizes)]
         self._shares = [range(start, stop) for start, stop in pairwise(borders)]
