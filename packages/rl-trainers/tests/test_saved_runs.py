@@ -60,6 +60,12 @@ def test_the_same_seed_repeats_and_another_differs(tmp_path):
     assert not torch.equal(first, other)
 
 
+def test_a_config_that_lost_its_algorithm_is_named(tmp_path):
+    (tmp_path / "config.yaml").write_text("env: CartPole-v1")
+    with pytest.raises(RunError, match="does not say what was trained"):
+        Trainer.load(tmp_path)
+
+
 def test_an_edited_config_that_no_longer_fits_is_named(tmp_path):
     train("a2c", env="CartPole-v1", out=tmp_path, **SMALL)
     config = tmp_path / "config.yaml"

@@ -42,6 +42,14 @@ def read_settings(path: Path) -> dict[str, Any]:
     return migrations.upgraded(_with_underscores(settings, str(path)), version, path, migrations.SETTINGS)
 
 
+def read_saved(path: Path) -> tuple[str, dict[str, Any]]:
+    """The algorithm and the other settings in the config of a run or a population."""
+    saved = read_settings(path)
+    if "algorithm" not in saved:
+        raise RunError(f"{path} does not say what was trained. Add a line such as `algorithm: ppo`.")
+    return str(saved.pop("algorithm")), saved
+
+
 def _with_underscores(settings: Mapping[Any, Any], origin: str) -> dict[str, Any]:
     """People copy flag names, with their hyphens, into files."""
     renamed: dict[str, Any] = {}

@@ -92,8 +92,7 @@ class Trainer:
         `checkpoint` is a saved step or "best", to evaluate or export. Training always goes on from the last.
         """
         folder = RunFolder.open(Path(run))
-        saved = settings.read_settings(folder.config)
-        name = str(saved.pop("algorithm", None))
+        name, saved = settings.read_saved(folder.config)
         given = {"steps": steps, "device": device}
         changes = {key: value for key, value in given.items() if value is not None}
         origins = dict.fromkeys(saved.keys() - changes.keys(), f" in {folder.config}")

@@ -68,8 +68,7 @@ class Population:
     ) -> "Population":
         """The population in the folder `path`, optionally with a new total or number of workers."""
         folder = PopulationFolder.open(Path(path))
-        saved = settings.read_settings(folder.config)
-        name = str(saved.pop("algorithm", None))
+        name, saved = settings.read_saved(folder.config)
         changes = {
             key: value for key, value in {"steps": steps, "parallel": parallel}.items() if value is not None
         }
