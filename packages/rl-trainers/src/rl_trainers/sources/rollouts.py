@@ -33,6 +33,7 @@ class Rollouts:
         self._sums = EpisodeSum(config.num_envs, shape=(2,))
         self._uncounted: list[TensorDict] = []
         in_place = config._env_on == config.device and not config.workers
+        arrives_there = in_place or config.device == config._env_on == "cpu"
         self._stays_on_gpu = in_place and config.device != "cpu" and not episodes
         self._unread: Unread | None = None
         workers = max(config.workers, 1)
@@ -50,9 +51,7 @@ class Rollouts:
                 random_frames=agent.random_steps,
                 episodes=episodes,
                 restarts=config.restarts,
-                storage_device=None
-                if in_place or config.device == config._env_on == "cpu"
-                else config.device,
+                storage_device=None if arrives_there else config.device,
             )
         except (ValueError, ImportError, RuntimeError) as error:
             raise RunError(str(error)) from error
