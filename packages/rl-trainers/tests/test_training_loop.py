@@ -116,7 +116,7 @@ def test_a_waiting_gradient_survives_a_checkpoint(tmp_path):
 
 
 TWO_LEARNERS = """
-import os, torch, rl_trainers
+import os, pathlib, torch, rl_trainers
 from rl_trainers import cli
 from rl_trainers.state_file import save_state
 
@@ -125,7 +125,7 @@ flags = "--env CartPole-v1 --num-envs 4 --rollout-steps 8 --hidden 8 --epochs 2 
 assert cli.main(["train", "ppo", "--out", "parts", "--steps", "64", *flags]) == 0
 assert cli.main(["resume", "parts", "--steps", "128"]) == 0
 whole = rl_trainers.train("ppo", config="parts/config.yaml", out="whole")
-save_state(dict(whole.policy().state_dict()), f"policy-{os.environ['RANK']}")
+save_state(dict(whole.policy().state_dict()), pathlib.Path(f"policy-{os.environ['RANK']}"))
 torch.distributed.destroy_process_group()
 """
 
