@@ -4,6 +4,7 @@ Arrays are `[features, rows]`, which suits narrow layers, or `[members, features
 """
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -55,23 +56,39 @@ class Gradients:
         return norm
 
 
-class Dense:
+class Passes(ABC):
     """Computes on a plain network's own memory. A result lasts until the next `forward`."""
 
     def __init__(self, network: MLP) -> None:
         self._network = network
         self._parameters: list[Any] = [(layer.weight, layer.bias) for layer in list(network.layers)[::2]]
-        self._tanh = any(type(layer) is nn.Tanh for layer in network.layers)
         self._layout: list[int] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copied views would no longer be views.
-        return Dense, (self._network,)
+        return type(self), (self._network,)
 
     def forward(self, x: Array) -> Array:
         layout = [x.shape[-1], *(tensor.data_ptr() for pair in self._parameters for tensor in pair)]
         if layout != self._layout:
-            self._lay_out(layout)
+            self._layout = layout
+            self._lay_out(x.shape[-1])
+        return self._forward(x)
+
+    @abstractmethod
+    def backward(self, slope: Array, gradients: Gradients | None) -> Array:
+        """From the slope at the last output, writes `gradients`. Without them, returns the input's."""
+
+    @abstractmethod
+    def _forward(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def _lay_out(self, rows: int) -> None:
+        """Fresh memory for each pass would cost more in page faults than the pass itself."""
+
+
+class Dense(Passes):
+    def _forward(self, x: Array) -> Array:
         self._input = x
         for (weight, bias), output, zeros in zip(self._views, self._outputs, self._zeros, strict=True):
             x = np.matmul(weight, x, out=output)
@@ -82,7 +99,6 @@ class Dense:
         return x
 
     def backward(self, slope: Array, gradients: Gradients | None) -> Array:
-        """From the slope at the last output, writes `gradients`. Without them, returns the input's."""
         for depth in reversed(range(len(self._views))):
             x, weight = (
                 self._outputs[depth - 1] if depth else self._input,
@@ -104,9 +120,8 @@ class Dense:
         """A layer's arrays as `[..., outputs, inputs]` and `[..., outputs, 1]`."""
         return (weight, bias[:, None]) if weight.ndim == 2 else (weight.swapaxes(1, 2), bias.swapaxes(1, 2))
 
-    def _lay_out(self, layout: list[int]) -> None:
-        """Fresh memory for each pass would cost more in page faults than the pass itself."""
-        self._layout, rows = layout, layout[0]
+    def _lay_out(self, rows: int) -> None:
+        self._tanh = any(type(layer) is nn.Tanh for layer in self._network.layers)
         self._views = [self._turned(view(weight), view(bias)) for weight, bias in self._parameters]
         shapes = [(*weight.shape[:-1], rows) for weight, _ in self._views]
         self._outputs, self._slopes = ([np.empty(shape, np.float32) for shape in shapes] for _ in range(2))

@@ -8,13 +8,13 @@ from torch import Tensor, from_numpy
 
 from rl_objectives.nn.mlp import MLP
 
-from .dense import Array, Dense, Gradients
+from .dense import Array, Dense, Gradients, Passes
 
 _WIDE = 128
 _gate = torch.ops.aten.threshold_backward.grad_input
 
 
-def fastest_dense(network: MLP) -> "Dense | WideDense":
+def fastest_dense(network: MLP) -> Passes:
     """Torch's MKL is faster than NumPy's OpenBLAS on Intel's processors, and slower on AMD's."""
     layers: list[Any] = list(network.layers)
     wide = any(min(layer.weight.shape[-2:]) >= _WIDE for layer in layers[::2])
@@ -23,22 +23,10 @@ def fastest_dense(network: MLP) -> "Dense | WideDense":
     return (WideDense if wide and relu and on_intel and torch.backends.mkl.is_available() else Dense)(network)
 
 
-class WideDense:
-    """Takes and gives what `Dense` does. An ensemble's members go one by one, so that each fits the cache."""
+class WideDense(Passes):
+    """An ensemble's members go one by one, so that each fits the cache."""
 
-    def __init__(self, network: MLP) -> None:
-        self._network = network
-        self._parameters: list[Any] = [(layer.weight, layer.bias) for layer in list(network.layers)[::2]]
-        self._layout: list[int] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Copied views would no longer be views.
-        return WideDense, (self._network,)
-
-    def forward(self, x: Array) -> Array:
-        layout = [x.shape[-1], *(tensor.data_ptr() for pair in self._parameters for tensor in pair)]
-        if layout != self._layout:
-            self._lay_out(layout)
+    def _forward(self, x: Array) -> Array:
         self._input = from_numpy(x.T)
         for layers, outputs in zip(self._members, self._outputs, strict=True):
             rows = self._input
@@ -80,8 +68,7 @@ class WideDense:
             return [[(weight.T, bias) for weight, bias in layers]]
         return [[(weight[i], bias[i, 0]) for weight, bias in layers] for i in range(len(layers[0][0]))]
 
-    def _lay_out(self, layout: list[int]) -> None:
-        self._layout, rows = layout, layout[0]
+    def _lay_out(self, rows: int) -> None:
         self._members = self._by_member([[each.detach() for each in pair] for pair in self._parameters])
         *widths, last = (len(bias) for _, bias in self._members[0])
         results = torch.empty(len(self._members), rows, last)
