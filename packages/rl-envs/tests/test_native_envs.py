@@ -41,23 +41,38 @@ def test_envs_keep_to_their_specs_and_resume_exactly(id):
     check_env(env, steps=8)
 
 
-@pytest.mark.parametrize(("id", "steps"), [("CartPole-v1", 1200), ("Pendulum-v1", 450)])
-def test_control_envs_follow_gymnasium_step_for_step(id, steps):
+def balance(observation):
+    return (observation @ torch.tensor([0.1, 0.3, 3.0, 1.0]) > 0).long()
+
+
+# The steps to take, and a policy that ends episodes both by the time limit and by the task.
+CONTROL = {
+    "CartPole-v1": (1200, lambda time, seen, random: balance(seen) if time < 500 else random),
+    "Pendulum-v1": (450, lambda time, seen, random: 1.5 * random),
+    "Acrobot-v1": (800, lambda time, seen, random: random * 0 + 1 if time < 500 else 2 * (seen[:, 5] > 0)),
+    "MountainCar-v0": (600, lambda time, seen, random: random if time < 200 else 2 * (seen[:, 1] > 0)),
+    "MountainCarContinuous-v0": (
+        1300,
+        lambda time, seen, random: 0.1 * random if time < 999 else 1.5 * seen[:, 1:].sign(),
+    ),
+}
+
+
+@pytest.mark.parametrize("id", CONTROL)
+def test_control_envs_follow_gymnasium_step_for_step(id):
     env, theirs = make(f"native/{id}", seed=0), gymnasium.make(id)
     assert env.observation_spec == from_gymnasium(theirs.observation_space)
     assert env.action_spec == from_gymnasium(theirs.action_space)
-    state, endings = env.reset(), []
+    state, endings, (steps, policy) = env.reset(), [], CONTROL[id]
+    # Rounding errors grow exponentially near an unstable position, so the two are realigned now and then.
+    # Gymnasium's continuous car rounds its state to float32 at every step.
+    aligned_for = 1 if id == "MountainCarContinuous-v0" else 50
     for time in range(steps):
         if state["is_init"]:
             theirs.reset()
-        # Rounding errors grow exponentially near the upright position, so the two are realigned now and then.
-        if state["is_init"] or time % 50 == 0:
+        if state["is_init"] or time % aligned_for == 0:
             theirs.unwrapped.state = env.full_state["physics"][0].numpy().copy()
-        state["action"] = env.action_spec.rand((1,))
-        if id == "Pendulum-v1":
-            state["action"] *= 1.5
-        elif time < 500:
-            state["action"] = (state["observation"] @ torch.tensor([0.1, 0.3, 3.0, 1.0]) > 0).long()
+        state["action"] = policy(time, state["observation"], env.action_spec.rand((1,)))
         observation, reward, *flags, _ = theirs.step(state["action"][0].numpy())
         transition, state = env.step(state)
         ours = transition["next"][0]
@@ -65,7 +80,49 @@ def test_control_envs_follow_gymnasium_step_for_step(id, steps):
         assert float(ours["reward"]) == pytest.approx(reward, rel=1e-6)
         assert [bool(ours["terminated"]), bool(ours["truncated"])] == flags
         endings += [tuple(flags)] * any(flags)
-    assert set(endings) == ({(False, True), (True, False)} if id == "CartPole-v1" else {(False, True)})
+    assert set(endings) == ({(False, True)} if id == "Pendulum-v1" else {(False, True), (True, False)})
+
+
+@pytest.mark.parametrize(
+    ("id", "low", "high", "options"),
+    [
+        ("Acrobot-v1", [-np.pi, -np.pi, -12.5, -28], [np.pi, np.pi, 12.5, 28], {}),
+        ("MountainCar-v0", [-1.2, -0.07], [0.6, 0.07], {}),
+        ("MountainCar-v0", [-1.2, -0.07], [0.6, 0.07], {"goal_velocity": 0.04}),
+        ("MountainCarContinuous-v0", [-1.2, -0.07], [0.6, 0.07], {"goal_velocity": 0.04}),
+    ],
+)
+def test_walls_speed_limits_and_goals_are_gymnasiums_over_the_whole_state_space(id, low, high, options):
+    env, theirs = make(f"native/{id}", **options), gymnasium.make(id, **options).unwrapped
+    physics = np.random.default_rng(0).uniform(low, high, (1000, len(low)))
+    actions = env.action_spec.rand((1000,), generator=torch.Generator().manual_seed(0))
+    ours = env.transition({"physics": torch.from_numpy(physics)}, actions)
+    for row, action in enumerate(actions.numpy()):
+        theirs.state = physics[row].copy()
+        _, reward, terminated, *_ = theirs.step(action)
+        np.testing.assert_allclose(ours["physics"][row], np.array(theirs.state, float), rtol=1e-6, atol=1e-8)
+        assert float(ours["reward"][row]) == pytest.approx(reward, rel=1e-6)
+        assert bool(ours["terminated"][row]) == terminated
+    assert ours["terminated"].any()
+
+
+@pytest.mark.parametrize("id", CONTROL)
+def test_control_envs_read_no_data_on_the_host(id):
+    """Meta tensors have no data, so a branch on it, `.item()` or NumPy would raise."""
+    env = make(f"native/{id}")
+    for name, value in vars(env).items():
+        if isinstance(value, torch.Tensor):
+            setattr(env, name, value.to("meta"))
+    state = {key: value.to("meta") for key, value in env.initial(5).items()}
+    result = env.transition(state, env.action_spec.zero((5,)).to("meta"))
+    assert (result["reward"].shape, result["reward"].dtype) == ((5,), torch.float32)
+
+
+@pytest.mark.parametrize("id", ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"])
+@pytest.mark.parametrize("action", [-1, 3])
+def test_control_envs_refuse_an_action_that_they_do_not_have(id, action):
+    with pytest.raises((ValueError, IndexError, RuntimeError), match=r"out of|actions are"):
+        play(make(f"native/{id}"), [action])
 
 
 def test_the_torch_cartpole_equals_the_numpy_one_that_serves_the_cpu():
@@ -89,11 +146,16 @@ def test_a_cart_that_leaves_the_track_terminates():
     ]
 
 
-@pytest.mark.parametrize(("id", "limits"), [("CartPole-v1", [0.05] * 4), ("Pendulum-v1", [np.pi, 1])])
-def test_starts_fill_gymnasiums_ranges(id, limits):
-    physics = make(f"native/{id}", seed=0).initial(4000)["physics"]
-    np.testing.assert_allclose(physics.amax(0), limits, rtol=0.01)
-    np.testing.assert_allclose(-physics.amin(0), limits, rtol=0.01)
+@pytest.mark.parametrize("id", CONTROL)
+def test_starts_fill_gymnasiums_ranges(id):
+    theirs, starts = gymnasium.make(id).unwrapped, []
+    theirs.reset(seed=0)
+    for _ in range(2000):
+        theirs.reset()
+        starts.append(theirs.state)
+    physics = make(f"native/{id}", seed=0).initial(2000)["physics"]
+    np.testing.assert_allclose(physics.amax(0), np.max(starts, 0), rtol=0.01)
+    np.testing.assert_allclose(physics.amin(0), np.min(starts, 0), rtol=0.01)
 
 
 def test_pendulum_gradient_matches_finite_differences():

@@ -36,7 +36,7 @@ def test_envs_run_and_resume_on_the_device(id):
     check_env(env, steps=20)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "TicTacToe", "ConnectFour", "Catch"])
+@pytest.mark.parametrize("name", [name for name in native.ENVS if name not in ("Chess", "Model", "Bandit")])
 def test_dynamics_equal_those_on_the_cpu(name):
     here, there = make(f"native/{name}", 256, seed=0), make(f"native/{name}", device=DEVICE)
     here.rollout(12)
