@@ -67,7 +67,7 @@ class MountainCar(_Valley):
 
 
 class MountainCarContinuous(_Valley):
-    """The goal pays 100. An action costs a tenth of its square, also where it is beyond the engine's limit."""
+    """The goal pays 100. An action costs a tenth of its square, also beyond the limit of the engine."""
 
     def __init__(
         self,
