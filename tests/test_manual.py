@@ -12,20 +12,41 @@ from pathlib import Path
 import pytest
 
 from rl_llm.tasks import TaskConfig, make_task
-from rl_trainers import Trainer, settings
-from rl_trainers.cli import main
+from rl_trainers import Trainer, main
 from rl_trainers.evolution import Population
-from rl_trainers.extending import find
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")])
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")])
+
+
+def fences(page):
+    """Each block's mark `<!-- no-run -->`, language, file name and code."""
+    pattern = r'(<!-- no-run -->\s*)?^```(\w*)(?: title="(.*?)")?\n(.*?)^```'
+    return re.findall(pattern, page.read_text("utf-8"), re.M | re.S)
 
 
 def blocks(page, languages, *, run=True):
-    """A page's blocks in order: those after `<!-- no-run -->`, or the others."""
-    found = re.findall(r"(<!-- no-run -->\s*)?^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-    return [code for mark, kind, code in found if kind in languages.split("|") and run != bool(mark)]
+    """A page's blocks in order, without its files: those after `<!-- no-run -->`, or the others."""
+    kinds = languages.split("|")
+    return [
+        code for mark, kind, file, code in fences(page) if kind in kinds and run != bool(mark) and not file
+    ]
+
+
+@pytest.fixture
+def readers_folder(page, tmp_path, monkeypatch):
+    """A working folder with the examples, and with the files that the page tells its reader to save."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    shutil.copytree(EXAMPLES, "examples")
+    for _, _, file, code in fences(page):
+        if file:
+            Path(file).write_text(code, "utf-8")
+    yield tmp_path
+    for file in tmp_path.rglob("*.py"):
+        if str(tmp_path) in str(getattr(sys.modules.get(file.stem), "__file__", "")):
+            del sys.modules[file.stem]
 
 
 def code_of(page):
@@ -37,9 +58,8 @@ def name(path):
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=name)
-def test_a_page_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    script = tmp_path / "page.py"
+def test_a_page_runs(page, readers_folder):
+    script = readers_folder / "page.py"
     script.write_text(code_of(page), "utf-8")
     assert runpy.run_path(str(script), run_name="page")
 
@@ -80,7 +100,7 @@ class Accepted(Exception):
 
 
 @pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=name)
-def test_the_commands_of_a_page_have_valid_flags_and_settings(page, tmp_path, monkeypatch, capsys):
+def test_the_commands_of_a_page_have_valid_flags_and_settings(page, readers_folder, monkeypatch, capsys):
     """They would take hours, so each is stopped once its arguments are checked."""
 
     def accept(*arguments, **options):
@@ -90,19 +110,43 @@ def test_the_commands_of_a_page_have_valid_flags_and_settings(page, tmp_path, mo
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda *given: accept(parse(*given)))
     monkeypatch.setattr(Trainer, "__init__", accept)
     monkeypatch.setattr(Population, "__init__", accept)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(EXAMPLES, "examples")
     for words in commands_of(page):
         with pytest.raises(Accepted):
             pytest.fail(f"rl {shlex.join(words)} gave {main(words)}: {capsys.readouterr().err}")
-    sys.modules.pop("pqn", None)
+
+
+@pytest.mark.parametrize("page", [ROOT / "docs/tutorial.md"], ids=name)
+def test_the_tutorial_gives_a_policy_that_holds_the_temperature(page, readers_folder, capsys):
+    for words in commands_of(page):
+        assert main(words) == 0, words
+    printed = capsys.readouterr().out
+    assert float(re.findall(r"Mean return (-[\d.]+)", printed)[-1]) > -15  # Untrained: -230.
+    verdict, _, layout, _ = blocks(page, "text")
+    assert verdict in printed
+    assert layout in printed
+    runpy.run_path("thermostat.py")
+    cold, right, warm = map(float, re.findall(r"power ([\d.]+)", capsys.readouterr().out))
+    # The room loses 0.05 * (21 - 5) degrees in a step, and full power adds 2.
+    assert (cold, right, warm) == pytest.approx((1, 0.4, 0), abs=0.15)
+
+    room = Path("room.py").read_text("utf-8")
+    Path("swapped.py").write_text(
+        room.replace("reward, terminated, truncated", "reward, truncated, terminated")
+    )
+    assert main(["doctor", "--env", "swapped.py:Room"]) == 1
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("packages/*/README.md")), ids=name)
+def test_a_package_has_no_link_that_fails_on_an_index_and_names_pages_that_exist(page):
+    if page.parent.name != "rl-llm":
+        assert re.findall(r"\]\((?!https://)[^)]*\)", prose(page)) == []
+    assert all((ROOT / file).exists() for file in re.findall(r"`(docs/[\w-]+\.md)`", prose(page)))
 
 
 def test_the_yaml_of_the_training_page_is_a_valid_config(tmp_path):
     file = tmp_path / "config.yaml"
     file.write_text("".join(blocks(ROOT / "docs/training.md", "yaml")))
-    config = settings.resolve("ppo", find("ppo").Config, file, {})
+    config = Trainer.create("ppo", config=file, out=tmp_path / "run").config
     assert (config.steps, config.schedules["epochs"]) == (10**6, {100_000: 10, 200_000: 4})
 
 
