@@ -16,6 +16,12 @@ BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
 BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth", "curves")
+# Peers in environments of their own: the benchmarks that use each, and what it holds. AgileRL pins an older
+# tensordict than ours. The others bring JAX and MKL, and RLtools needs a C++ compiler.
+APART = {
+    "agilerl": (("training", "evolution"), ["agilerl==2.58.*", "peft"]),
+    "compiled": (("training",), ["rejax==0.1.3", "gymnax==0.0.9", "rltools[mkl]==2.2.*", "sbx-rl==0.28.*"]),
+}
 
 
 def install(session: nox.Session, extras: str, *groups: str) -> None:
@@ -158,23 +164,23 @@ def bench(session: nox.Session) -> None:
     names, arguments, missed = session.posargs[:1] or BENCHMARKS, session.posargs[1:], []
     if names[0] not in BENCHMARKS:
         session.error(f"No benchmark is named {names[0]}. The choices are {', '.join(BENCHMARKS)}.")
-    install(session, "mujoco,envpool,llm,plot", "peers", "trainers")
+    install(session, "atari,mujoco,envpool,llm,plot", "fixtures", "peers", "trainers")
     for name in names:
-        peer = ["--agilerl", agilerl(session)] if name in ("training", "evolution") else []
+        peers = [f"--{peer}={apart(session, peer)}" for peer, (users, _) in APART.items() if name in users]
         try:
-            session.run("python", f"benchmarks/{name}.py", *peer, *arguments)
+            session.run("python", f"benchmarks/{name}.py", *peers, *arguments)
         except nox.command.CommandFailed:
             missed.append(name)
     if missed:
         session.error(f"Failed, or missed a target: {', '.join(missed)}.")
 
 
-def agilerl(session: nox.Session) -> str:
-    """An interpreter with AgileRL, which pins an older tensordict than ours."""
-    folder = session.cache_dir / "agilerl"
+def apart(session: nox.Session, peer: str) -> str:
+    """The interpreter of an environment in `APART`."""
+    folder = session.cache_dir / peer
     session.run("python", "-m", "venv", str(folder))
     python = str(folder / ("Scripts" if os.name == "nt" else "bin") / "python")
-    needs = ["agilerl==2.58.*", "peft", "gymnasium[mujoco]"]
+    needs = [*APART[peer][1], "gymnasium[mujoco]"]
     session.run(python, "-m", "pip", "install", "-c", "constraints.txt", *needs, external=True)
     return python
 

@@ -22,7 +22,7 @@ TEST_SECONDS, SPEED_SECONDS, ROUNDS = 330, 200, 3
 ROWS = {
     "ppo-cartpole": replace(WORKLOADS["ppo-cartpole"], steps=5120),
     "ppo-4096-envs": Workload("ppo", "CartPole-v1", 1_048_576, 4096, 32, 8192, 2, lr=1e-3),
-    "sac-pendulum": WORKLOADS["sac-pendulum"],
+    "sac-pendulum": replace(WORKLOADS["sac-pendulum"], steps=500),
 }
 
 
@@ -70,7 +70,8 @@ def speed() -> bool:
                     print(f"The benchmark took over {SPEED_SECONDS} s.")
                     return False
                 result = train(own, seed, **options)
-                rates.setdefault(who, []).append((own.steps - own.warmup_steps) / result["seconds"])
+                seconds = result.get("loop_seconds", result["seconds"])
+                rates.setdefault(who, []).append((own.steps - own.warmup_steps) / seconds)
                 returns.setdefault(who, []).append(f"{result['return']:.0f}")
         peer = statistics.median(next(iter(rates.values())))
         for who, found in rates.items():

@@ -1,4 +1,4 @@
-"""AgileRL, which has no SAC."""
+"""AgileRL's PPO. It has no SAC."""
 
 import gymnasium
 import numpy as np
@@ -10,7 +10,7 @@ from . import Watch, Workload
 
 
 def train(work: Workload, seed: int) -> dict[str, float] | None:
-    if work.algorithm != "ppo":
+    if work.algorithm != "ppo" or work.pixels:
         return None
     torch.manual_seed(seed)
     np.random.seed(seed)
@@ -21,7 +21,7 @@ def train(work: Workload, seed: int) -> dict[str, float] | None:
         "min_latent_dim": 1,
         "head_config": {"hidden_size": [64, 64], "activation": "Tanh", "layer_norm": False},
     }
-    batch = work.num_envs * work.rollout_steps
+    batch = work.rollout_size
     agent = PPO(
         env.single_observation_space,
         env.single_action_space,

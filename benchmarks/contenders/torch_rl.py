@@ -1,4 +1,4 @@
-"""TorchRL in eager mode, on Gymnasium's vector env, which is faster than its own SerialEnv."""
+"""TorchRL's PPO and SAC in eager mode, on Gymnasium's vector env, which is faster than its SerialEnv."""
 
 import gymnasium
 import torch
@@ -10,10 +10,12 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymWrapper, RewardSum, TransformedEnv
 from torchrl.objectives.value import GAE
 
-from . import Watch, Workload
+from . import TAU, Watch, Workload
 
 
-def train(work: Workload, seed: int) -> dict[str, float]:
+def train(work: Workload, seed: int) -> dict[str, float] | None:
+    if work.algorithm == "dqn" or work.pixels:
+        return None
     torch.manual_seed(seed)
     same_step = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
     many = work.num_envs > 1
@@ -26,8 +28,8 @@ def train(work: Workload, seed: int) -> dict[str, float]:
     actor, learn = (_ppo if work.algorithm == "ppo" else _sac)(
         work, env.observation_spec["observation"], space
     )
-    batch = work.num_envs * work.rollout_steps
-    collector = Collector(env, actor, frames_per_batch=batch, total_frames=-(-work.steps // batch) * batch)
+    batch = work.rollout_size
+    collector = Collector(env, actor, frames_per_batch=batch, total_frames=work.rollouts * batch)
     watch, updates = Watch(), 0
     for rollout in collector:
         ended = rollout["next", "done"].transpose(0, -2)
@@ -98,9 +100,9 @@ def _ppo(work, observation, space):
 
 
 class _Critic(nn.Module):
-    def __init__(self, inputs):
+    def __init__(self, inputs, width):
         super().__init__()
-        self.network = modules.MLP(inputs, 1, num_cells=[256, 256], activation_class=nn.ReLU)
+        self.network = modules.MLP(inputs, 1, num_cells=[width] * 2, activation_class=nn.ReLU)
 
     def forward(self, observation, action):
         return self.network(observation, action)
@@ -108,17 +110,17 @@ class _Critic(nn.Module):
 
 def _sac(work, observation, space):
     features, actions = observation.shape[-1], space.shape[0]
-    network = _network(features, 2 * actions, 256, nn.ReLU, NormalParamExtractor())
+    network = _network(features, 2 * actions, work.width, nn.ReLU, NormalParamExtractor())
     bounds = {"low": float(space.low[0]), "high": float(space.high[0])}
     actor = _actor(network, ["loc", "scale"], modules.TanhNormal, distribution_kwargs=bounds)
-    critic = modules.ValueOperator(_Critic(features + actions), ["observation", "action"])
+    critic = modules.ValueOperator(_Critic(features + actions, work.width), ["observation", "action"])
     loss = objectives.SACLoss(actor, critic, loss_function="l2", target_entropy=-actions)
     loss.make_value_estimator(gamma=work.gamma)
     targets, optimizer = (
-        objectives.SoftUpdate(loss, tau=0.005),
+        objectives.SoftUpdate(loss, tau=TAU),
         torch.optim.Adam(loss.parameters(), work.lr, fused=True),
     )
-    buffer = ReplayBuffer(storage=LazyTensorStorage(1_000_000), batch_size=work.batch_size)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(work.steps), batch_size=work.batch_size)
 
     def learn(rollout):
         buffer.extend(rollout)
