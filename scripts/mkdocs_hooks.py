@@ -1,5 +1,7 @@
 """Adds the generated pages to the manual while MkDocs builds it. mkdocs.yml names this file."""
 
+import logging
+import re
 from typing import Any
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -50,3 +52,12 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
         return f"{markdown}\n{CONTINUED[path]()}"
     markdown = links.to_sources(path, markdown)
     return markdown if page.file.generated_by else links.to_reference(path, markdown)
+
+
+def on_post_page(output: str, page: Page, **_: Any) -> None:
+    for address in re.findall(
+        r'<(?:img|script|link|iframe)\b[^>]*?(?:src|href)="((?:https?:)?//[^"]*)', output
+    ):
+        logging.getLogger("mkdocs").warning(
+            f"{page.file.src_uri} would fetch {address}. Put the file in docs/."
+        )

@@ -4,8 +4,10 @@ import inspect
 import json
 from typing import Any
 
-from .names import HOOKS, modules, objects, private_bases
+from .names import HOOKS, documented, modules, objects, private_bases
 from .text import escaped, table
+
+_OPERATORS = [f"__{name}__" for name in ("call", "getitem", "setitem", "delitem", "iter", "len", "or")]
 
 
 def page_of(module: str) -> str:
@@ -24,11 +26,17 @@ def index() -> str:
 
 
 def _entry(path: str, value: Any) -> str:
+    """Members without a docstring are left out: they override one that a public base explains."""
     options: dict[str, Any] = {}
     if inspect.isclass(value):
-        inherited = {name for base in private_bases(value) for name in vars(base)}
-        options["inherited_members"] = sorted(inherited)
-        options["filters"] = ["!^_", *(f"^{hook}$" for hook in HOOKS.get(value.__name__, ())), "^__call__$"]
+        shown = [*HOOKS.get(value.__name__, ()), *_OPERATORS]
+        options["filters"] = ["!^_", *(f"^{name}$" for name in shown)]
+        options["inherited_members"] = [
+            name
+            for base in private_bases(value)
+            for name, text in documented(base).items()
+            if text and (name in shown or not name.startswith("_"))
+        ]
     return f"::: {path}\n    options: {json.dumps(options)}\n"
 
 

@@ -1,10 +1,13 @@
 """The public names, found by following each package's `__all__`."""
 
+import ast
 import importlib
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -62,6 +65,28 @@ def private_bases(cls: type) -> list[type]:
 
 def is_public_member(cls: type, name: str) -> bool:
     return not name.startswith("_") or name in HOOKS.get(cls.__name__, ())
+
+
+@cache
+def documented(cls: type) -> dict[str, str]:
+    """The members that the body of `cls` defines, each with its docstring or "".
+
+    An attribute's docstring is the string under its declaration, or under its assignment in `__init__`.
+    """
+    body = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0].body
+    found: dict[str, str] = {}
+    for method in body:
+        if isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef):
+            found[method.name] = found.get(method.name) or ast.get_docstring(method) or ""
+    constructor = next((each.body for each in body if getattr(each, "name", "") == "__init__"), [])
+    for prefix, statements in [("", body), ("self.", constructor)]:
+        for statement, following in pairwise([*statements, None]):
+            if isinstance(statement, ast.Assign | ast.AnnAssign):
+                target = ast.unparse(getattr(statement, "target", None) or statement.targets[0])
+                text = getattr(following.value, "value", "") if isinstance(following, ast.Expr) else ""
+                for name in re.findall(rf"(?<![\w.]){re.escape(prefix)}(\w+)(?![\w.\[])", target):
+                    found[name] = found.get(name) or text
+    return found
 
 
 def parameters(value: Any) -> list[str]:
