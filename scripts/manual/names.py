@@ -68,12 +68,21 @@ def is_public_member(cls: type, name: str) -> bool:
 
 
 @cache
+def _definition(value: Any) -> Any:
+    return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+
+
+def docstring(value: Any) -> str:
+    """The one that is written in a class or function: not inherited, nor made up by a dataclass."""
+    return ast.get_docstring(_definition(value)) or ""
+
+
 def documented(cls: type) -> dict[str, str]:
     """The members that the body of `cls` defines, each with its docstring or "".
 
     An attribute's docstring is the string under its declaration, or under its assignment in `__init__`.
     """
-    body = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0].body
+    body = _definition(cls).body
     found: dict[str, str] = {}
     for method in body:
         if isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -91,6 +100,8 @@ def documented(cls: type) -> dict[str, str]:
 
 def parameters(value: Any) -> list[str]:
     """Those of a function or a constructor, with the keywords that `**options` pass on to a base."""
+    if getattr(value, "_is_protocol", False):
+        return []
     if not inspect.isclass(value):
         signatures = [inspect.signature(value)]
     else:
@@ -117,10 +128,10 @@ def mentions(text: str, name: str) -> bool:
 
 def description(cls: type) -> str:
     """The docstring of `cls`, and those of private bases that explain a parameter that it leaves out."""
-    text = inspect.cleandoc(cls.__doc__ or "")
+    text = docstring(cls)
     for base in private_bases(cls):
         missing = [name for name in parameters(cls) if not mentions(text, name)]
-        inherited = inspect.cleandoc(base.__doc__ or "")
+        inherited = docstring(base)
         if any(f"`{name}" in inherited or f"{name}:" in inherited for name in missing):
             text += f"\n\n{inherited}"
     return text

@@ -116,6 +116,8 @@ def _presets(algorithm: str) -> list[str]:
 
 
 def _ranges(config: type) -> list[str]:
+    if "population" in config.refused:
+        return []
     ranges: dict[str, Any] = {}
     for base in reversed(config.__mro__):
         ranges |= {**vars(base).get("tunable", {}), **vars(base).get("resizable", {})}
