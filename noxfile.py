@@ -70,7 +70,7 @@ def sanitize(session: nox.Session) -> None:
         for name in ("libasan.so", "libstdc++.so")
     ]
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
-    topics = ("core", "units", "samplers", "data", "saves", "mix", "search", "model")
+    topics = ("core", "units", "samplers", "data", "saves", "mix", "search", "model", "direct")
     session.run("pytest", "--capture=sys", *(f"{BUFFERS}/test_buffer_{each}.py" for each in topics), env=env)
 
 

@@ -33,7 +33,8 @@ class Chains {
   // The slot of a living row, else kNone.
   i64 find(i64 row_id) const {
     if (row_id < 0) return kNone;
-    const i64 slot = row_id % rows_.size();
+    // Before Ice Lake, Intel's processors divide 64 bits three times as slowly as 32.
+    const i64 slot = row_id <= kMaxCount ? std::uint32_t(row_id) % std::uint32_t(rows_.size()) : row_id % rows_.size();
     return id(slot) == row_id ? slot : kNone;
   }
 
@@ -151,6 +152,7 @@ class Chains {
   struct Skip {
     std::int32_t forward, back;
   };
+  static_assert(kSavedAs<Row, 16> && offsetof(Row, next) == 4 && offsetof(Row, previous) == 8 && offsetof(Row, step) == 12);
 
   static i64 lowest_bit(i64 value) { return value & -value; }
 

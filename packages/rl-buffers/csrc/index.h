@@ -46,6 +46,12 @@ class Index {
     double alpha;
     u64 wanted;  // The size of the last batch that was asked for under a rate limit.
   };
+  static_assert(kSavedAs<Counters, 112> && offsetof(Counters, written) == 8 && offsetof(Counters, size) == 16 &&
+                offsetof(Counters, filled) == 24 && offsetof(Counters, sampled) == 32 &&
+                offsetof(Counters, batches) == 40 && offsetof(Counters, dropped) == 48 &&
+                offsetof(Counters, version) == 56 && offsetof(Counters, token) == 64 &&
+                offsetof(Counters, age_base) == 72 && offsetof(Counters, unfinished) == 80 &&
+                offsetof(Counters, random) == 88 && offsetof(Counters, alpha) == 96 && offsetof(Counters, wanted) == 104);
 
   Index(const Memory& memory, const Rules& rules)
       : rules(checked(rules)),
@@ -138,8 +144,10 @@ class Index {
       for (double& fraction : fractions) fraction = counters.random.uniform();
       priorities->locate({fractions.data(), slots.size()}, slots);
       // The update that usually follows finds the priority itself in the cache.
-      for (i64 slot : slots) chains.prefetch(slot), priorities->highest.prefetch(slot);
-      for (i64 i = 0; i < weights.size(); ++i) weights[i] = priorities->weight(slots[i], beta);
+      for (i64 i = 0; i < slots.size(); ++i) {
+        chains.prefetch(slots[i]), priorities->highest.prefetch(slots[i]);
+        if (!weights.empty()) weights[i] = priorities->weight(slots[i], beta);
+      }
     } else {
       for (i64& slot : slots) {
         chains.prefetch(slot = drawable.draw(counters.random, filled()));
@@ -179,16 +187,17 @@ class Index {
     check_update(ids, values);
     begin();
     std::vector<i64> slots;
-    std::vector<double> kept;
+    std::vector<Priorities::Weighed> kept;
     slots.reserve(ids.size()), kept.reserve(ids.size());
     for (i64 i = 0; i < ids.size(); ++i) {
       if (const i64 slot = chains.find(ids[i]); slot != kNone) {
         priorities->prefetch(slot), drawable.prefetch(slot);
-        slots.push_back(slot), kept.push_back(values[i]);
+        // The power is taken while those lines are on their way.
+        slots.push_back(slot), kept.push_back({values[i], Priorities::mass_of(values[i], counters.alpha)});
       }
     }
     counters.dropped += u64(ids.size()) - slots.size();
-    priorities->set_many(slots, kept, drawable, counters.alpha);
+    priorities->set_many(slots, kept, drawable);
     commit();
   }
 

@@ -1,61 +1,14 @@
-// The Python bindings. They turn NumPy arrays into checked spans, and release the GIL on long calls.
+// The Python bindings. src/rl_buffers/_core.pyi gives their types.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
-#include "index.h"
+#include "direct.h"
 #include "pool.h"
-#include "records.h"
 
-namespace py = pybind11;
 using namespace rl;
 
 namespace {
-
-template <class T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
-using Shape = std::vector<py::ssize_t>;
-
-Shape shape_of(const py::array& array) { return {array.shape(), array.shape() + array.ndim()}; }
-
-void require_aligned(const void* address, size_t alignment) {
-  require(reinterpret_cast<std::uintptr_t>(address) % alignment == 0, "An array is not aligned.");
-}
-
-template <class T>
-Span<const T> in(const Array<T>& array) {
-  require_aligned(array.data(), alignof(T));
-  return {array.data(), array.size()};
-}
-
-template <class T>
-Span<T> out(Array<T>& array) {
-  return {array.mutable_data(), array.size()};
-}
-
-template <class T>
-Array<T> copied(const std::vector<T>& values) {
-  return Array<T>(py::ssize_t(values.size()), values.data());
-}
-
-// The memory of an array itself, never of a converted copy.
-template <class T>
-Span<T> raw(py::handle object, bool written) {
-  require(py::isinstance<py::array>(object), "Expected a NumPy array.");
-  const auto array = py::reinterpret_borrow<py::array>(object);
-  require(array.flags() & py::array::c_style && !array.dtype().has_fields() && array.dtype().kind() != 'O',
-          "Expected a contiguous array of numbers.");
-  require(!written || array.writeable(), "An array is read-only.");
-  require_aligned(array.data(), alignof(T));
-  return {static_cast<T*>(const_cast<void*>(array.data())), array.nbytes() / i64(sizeof(T))};
-}
-
-// Taking the GIL back can cost a whole switch interval, so short calls keep it.
-template <class Work>
-void run(bool is_long, Work work) {
-  std::optional<py::gil_scoped_release> released;
-  if (is_long) released.emplace();
-  work();
-}
 
 template <class Result, class Function>
 Array<Result> map(const Array<i64>& values, Function function) {
@@ -148,22 +101,31 @@ py::tuple chains(const OwningIndex& index, const Array<i64>& tails) {
   return py::make_tuple(copied(slots), copied(lengths));
 }
 
-// `columns` holds an offset and a width for each array.
-void copy_records(bool gather, py::handle table, i64 width, const Array<i64>& slots, const Array<i64>& columns,
-                  const py::list& arrays) {
-  if (slots.size() == 0) return;
-  std::vector<Column> parts;
-  std::vector<py::object> kept;
-  i64 bytes = 0;
-  for (py::handle array : arrays) {
-    kept.push_back(gather ? py::reinterpret_borrow<py::object>(array) : py::array::ensure(array, py::array::c_style));
-    require(bool(kept.back()), "Expected a NumPy array.");
-    const i64 k = 2 * i64(parts.size());
-    parts.push_back({in(columns)[k], in(columns)[k + 1], raw<char>(kept.back(), gather)});
-    bytes += parts.back().dense.size();
+// A new tensor for each field, by its key.
+py::dict gather(py::handle table, i64 width, const Array<i64>& slots, const Fields& fields) {
+  const Fields::Batch batch = fields.empty({slots.shape(), slots.shape() + slots.ndim()}, slots.size());
+  if (slots.size() > 0) {
+    const Records records(raw<char>(table, false), width, batch.columns, slots.size());
+    run(records.is_long(), [&, slots = in(slots)] { records.gather(slots); });
   }
-  const Records records(raw<char>(table, !gather), width, parts, slots.size());
-  run(bytes > 1 << 18, [&, slots = in(slots)] { gather ? records.gather(slots) : records.scatter(slots); });
+  py::dict leaves;
+  for (size_t i = 0; i < fields.all.size(); ++i) leaves[fields.all[i].key] = batch.tensors[i];
+  return leaves;
+}
+
+// Takes an array for each field.
+void scatter(py::handle table, i64 width, const Array<i64>& slots, const Fields& fields, const py::list& arrays) {
+  require(arrays.size() == fields.all.size(), "Each field needs one array.");
+  if (slots.size() == 0) return;
+  std::vector<Column> columns;
+  std::vector<py::object> kept;
+  for (const Fields::Field& field : fields.all) {
+    kept.push_back(py::array::ensure(arrays[kept.size()], py::array::c_style));
+    require(bool(kept.back()), "Expected a NumPy array.");
+    columns.push_back({field.offset, field.width, raw<char>(kept.back(), false)});
+  }
+  const Records records(raw<char>(table, true), width, columns, slots.size());
+  run(records.is_long(), [&, slots = in(slots)] { records.scatter(slots); });
 }
 
 Pool pool(py::handle blocks) { return Pool(raw<Pool::Block>(blocks, true)); }
@@ -297,12 +259,13 @@ PYBIND11_MODULE(_core, module) {
         [field = field](Self& self, u64 value) { self.counters.*field = value; });
   }
 
-  module.def("gather", [](py::handle table, i64 width, Slots slots, Slots columns, const py::list& arrays) {
-    copy_records(true, table, width, slots, columns, arrays);
-  });
-  module.def("scatter", [](py::handle table, i64 width, Slots slots, Slots columns, const py::list& arrays) {
-    copy_records(false, table, width, slots, columns, arrays);
-  });
+  py::class_<Fields>(module, "Fields", py::module_local()).def(py::init<const py::list&>());
+  py::class_<Direct>(module, "Direct", py::module_local())
+      .def(py::init<Self&, const py::object&, i64, const Fields&, i64, i64, const std::vector<i64>&>(), py::keep_alive<1, 2>())
+      .def("write", &Direct::write)
+      .def("read", &Direct::read);
+  module.def("gather", gather);
+  module.def("scatter", scatter);
   module.def("pool_allocate", pool_allocate);
   module.def("pool_blocks", pool_blocks);
   module.def("pool_assign", pool_assign);

@@ -14,6 +14,7 @@ class Pool {
   struct Block {
     std::uint32_t references, next;
   };
+  static_assert(kSavedAs<Block, 8> && offsetof(Block, next) == 4);
 
   explicit Pool(Span<Block> blocks) : blocks_(blocks), free_(blocks[0].next), touched_(blocks[0].references) {}
 

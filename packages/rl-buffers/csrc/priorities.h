@@ -32,6 +32,11 @@ class Priorities {
         total_(memory, "total", masses_),
         lightest_(memory, "lightest", masses_) {}
 
+  struct Weighed {
+    double priority, mass;
+  };
+  static double mass_of(double priority, double alpha) { return priority > 0 ? std::pow(priority, alpha) : 0; }
+
   double total() const { return total_.root(); }
 
   void weigh(i64 slot, bool drawable, double alpha) {
@@ -42,10 +47,10 @@ class Priorities {
 
   // Of several values for one slot, the last holds.
   template <class Set>
-  void set_many(const std::vector<i64>& slots, const std::vector<double>& values, const Set& drawable, double alpha) {
+  void set_many(const std::vector<i64>& slots, const std::vector<Weighed>& values, const Set& drawable) {
     for (size_t i = 0; i < slots.size(); ++i) {
-      highest[slots[i]] = values[i];
-      masses_[slots[i]] = mass(slots[i], drawable[slots[i]], alpha);
+      highest[slots[i]] = values[i].priority;
+      masses_[slots[i]] = drawable[slots[i]] ? values[i].mass : 0;
     }
     highest.rebuild(slots);
     total_.rebuild(slots);
@@ -81,7 +86,7 @@ class Priorities {
 
  private:
   double mass(i64 slot, bool drawable, double alpha) const {
-    return drawable && highest[slot] > 0 ? std::pow(highest[slot], alpha) : 0;
+    return drawable ? mass_of(highest[slot], alpha) : 0;
   }
 
   Span<double> masses_;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 #include <vector>
 
 #include "span.h"
@@ -19,7 +20,7 @@ struct Column {
 
 class Records {
  public:
-  Records(Span<char> table, i64 width, std::vector<Column> columns, i64 count)
+  Records(Span<char> table, i64 width, const std::vector<Column>& columns, i64 count)
       : table_(table.begin()), width_(width), rows_(width > 0 ? table.size() / width : 0), columns_(columns) {
     for (const Column& column : columns_) {
       require(column.offset >= 0 && column.width >= 0 && column.offset <= width && column.width <= width - column.offset,
@@ -28,16 +29,28 @@ class Records {
               "An array does not have one item for each row.");
       first_ = std::min(first_, column.offset);
       last_ = std::max(last_, column.offset + column.width - 1);
+      bytes_ += column.dense.size();
     }
   }
 
+  bool is_long() const { return bytes_ > 1 << 18; }
+
+  // A block of rows at a time, field by field, so that each inner loop copies items of one size.
   void gather(Span<const i64> slots) const {
-    constexpr i64 kAhead = 16;
-    for (i64 i = 0; i < std::min(kAhead, slots.size()); ++i) prefetch_record(slots[i]);
-    for (i64 i = 0; i < slots.size(); ++i) {
-      if (i + kAhead < slots.size()) prefetch_record(slots[i + kAhead]);
-      const char* source = record(slots[i]);
-      for (const Column& c : columns_) copy(c.dense.begin() + i * c.width, source + c.offset, c.width);
+    constexpr i64 kBlock = 32;
+    const char* sources[kBlock];
+    for (i64 i = 0; i < std::min(kBlock, slots.size()); ++i) prefetch_record(slots[i]);
+    for (i64 start = 0; start < slots.size(); start += kBlock) {
+      const i64 count = std::min(kBlock, slots.size() - start);
+      for (i64 i = 0; i < count; ++i) {
+        sources[i] = record(slots[start + i]);
+        if (start + kBlock + i < slots.size()) prefetch_record(slots[start + kBlock + i]);
+      }
+      for (const Column& c : columns_) {
+        with_size(c.width, [&, offset = c.offset, target = c.dense.begin() + start * c.width](auto size) {
+          for (i64 i = 0; i < count; ++i) std::memmove(target + i * size, sources[i] + offset, size);
+        });
+      }
     }
   }
 
@@ -46,7 +59,9 @@ class Records {
     for (i64 i = 0; i < slots.size(); ++i) {
       if (slots[i] < 0) continue;
       char* target = record(slots[i]);
-      for (const Column& c : columns_) copy(target + c.offset, c.dense.begin() + i * c.width, c.width);
+      for (const Column& c : columns_) {
+        with_size(c.width, [&](auto size) { std::memmove(target + c.offset, c.dense.begin() + i * c.width, size); });
+      }
     }
   }
 
@@ -66,17 +81,19 @@ class Records {
   }
 
   // Flags and scalars are most of the fields, and a copy of constant size is one instruction.
-  static void copy(char* target, const char* source, i64 bytes) {
-    if (bytes == 1) std::memmove(target, source, 1);
-    else if (bytes == 4) std::memmove(target, source, 4);
-    else if (bytes == 8) std::memmove(target, source, 8);
-    else if (bytes > 0) std::memmove(target, source, size_t(bytes));
+  template <class Copy>
+  static void with_size(i64 bytes, Copy copy) {
+    if (bytes == 1) copy(std::integral_constant<size_t, 1>());
+    else if (bytes == 4) copy(std::integral_constant<size_t, 4>());
+    else if (bytes == 8) copy(std::integral_constant<size_t, 8>());
+    else if (bytes == 16) copy(std::integral_constant<size_t, 16>());
+    else if (bytes > 0) copy(size_t(bytes));
   }
 
   char* table_;
   i64 width_, rows_;
-  std::vector<Column> columns_;
-  i64 first_ = width_, last_ = -1;
+  const std::vector<Column>& columns_;
+  i64 first_ = width_, last_ = -1, bytes_ = 0;
 };
 
 }  // namespace rl

@@ -4,16 +4,24 @@
 // implementation live in RAM, in a file shared by processes, and in a save. Nothing read from it is trusted.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 namespace rl {
 
 using i64 = std::int64_t;
 using u64 = std::uint64_t;
+
+// A save holds some structs as they lie in memory, so each asserts its layout. A change needs a new format.
+template <class T, size_t kBytes>
+constexpr bool kSavedAs = sizeof(T) == kBytes && std::is_standard_layout_v<T> && std::is_trivially_copyable_v<T>;
+static_assert(std::endian::native == std::endian::little && std::numeric_limits<double>::is_iec559);
 
 [[noreturn]] inline void out_of_bounds() { throw std::out_of_range("A position lies outside the buffer."); }
 
@@ -24,6 +32,7 @@ inline void require(bool condition, const char* message) {
 inline void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__)
   __builtin_prefetch(address);
+  asm volatile("");  // GCC takes a function that only prefetches for one without effect, and drops its calls.
 #endif
 }
 

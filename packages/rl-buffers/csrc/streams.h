@@ -17,6 +17,8 @@ class Streams {
     std::uint32_t next_step;
     State state;
   };
+  static_assert(kSavedAs<Entry, 24> && offsetof(Entry, tail_id) == 8 && offsetof(Entry, next_step) == 16 &&
+                offsetof(Entry, state) == 20 && kUnused == 0 && kOpen == 1 && kClosed == 2);
 
   Streams(const Memory& memory, i64 capacity)
       : counts_(memory.array<i64>("stream_counts", 2)),

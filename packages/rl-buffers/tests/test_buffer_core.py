@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from rl_buffers import _core
 
@@ -111,8 +112,23 @@ def test_copies_and_pools_survive_any_arguments():
     def copy():
         slots, width = rng.numbers(), rng.number(9)
         dense = rng.choice([np.zeros(len(slots) * min(max(width, 0), 9), np.uint8), table])
-        columns = np.array([rng.number(4), width], np.int64)[: rng.choice([2, 2, 2, 1])]
-        rng.choice([_core.gather, _core.scatter])(table, rng.number(), slots, columns, [dense])
+        # A huge width is refused in any case, but a read would first reserve its memory.
+        fields = _core.Fields(
+            [(("x",), rng.number(4), torch.empty(0, dtype=torch.uint8), (min(width, 999),))]
+        )
+        if rng.random() < 0.5:
+            _core.gather(table, rng.number(), slots, fields)
+        else:
+            _core.scatter(table, rng.number(), slots, fields, [dense][: rng.choice([1, 1, 1, 0])])
+
+    def at_once():
+        data = {"key": torch.from_numpy(rng.numbers(2)), "flag": torch.ones(2, dtype=torch.bool)}
+        fields = _core.Fields([((name,), rng.number(3), value, ()) for name, value in data.items()])
+        index = _core.Index(lambda name, size: np.zeros(size, np.uint8), rng.choice([1, 6, 600]))
+        roles = rng.choice([(0, 1, [1]), (-1, -1, []), (rng.number(2), rng.number(2), [rng.number(2)])])
+        direct = _core.Direct(index, table, rng.number(20), fields, *roles)
+        direct.write(data, rng.choice([[2], rng.numbers(2).tolist(), []]), rng.number(2))
+        direct.read(rng.numbers(), rng.choice([None, rng.reals(2)]), lambda entries, size: entries, ())
 
     def assign():
         _core.pool_assign(links, items, rng.number(3), rng.numbers(2), rng.numbers(), rng.numbers())
@@ -123,6 +139,7 @@ def test_copies_and_pools_survive_any_arguments():
 
     calls = [
         copy,
+        at_once,
         assign,
         label,
         lambda: _core.pool_allocate(links, np.minimum(rng.numbers(bound=4), 50)),

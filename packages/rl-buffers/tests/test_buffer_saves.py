@@ -138,7 +138,7 @@ def test_a_write_that_is_interrupted_leaves_no_half_written_row(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("rl_buffers._core.scatter", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            buffer.extend(steps([4]))
+            buffer.extend(steps([4]).to_dict())
     buffer.extend(steps([5]))
     assert seen(buffer.sample(30)) == {(2, 3)}
     assert seen(buffer.get()) == {2, 3, 5}

@@ -84,7 +84,7 @@ def test_a_writer_that_is_killed_frees_the_lock_and_leaves_no_half_written_row()
 
     def die_while_writing():
         _core.scatter = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
-        buffer.extend(steps([7, 8]))
+        buffer.extend(steps([7, 8]).to_dict())
 
     assert in_child(die_while_writing) == -signal.SIGKILL
     buffer.extend(steps([9]))

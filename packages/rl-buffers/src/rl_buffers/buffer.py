@@ -22,7 +22,7 @@ from .eviction import TopK
 from .fields import as_array
 from .hindsight import Hindsight
 from .layout import Shape, guess_batch_shape
-from .leaves import Leaves, flatten, nest, to_tensordict
+from .leaves import Leaves, flatten, nest, to_tensordict, wrap
 from .limiter import RateLimit
 from .locks import OwnerLock, SharedLock
 from .options import Options, Transform, as_functions
@@ -164,9 +164,14 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         return self._write(data, priority, 0)
 
     def _write(self, data: Any, priority: Any, time_dims: int) -> Tensor:
-        options = self._options
         if self._source is not None:
             raise RuntimeError("This buffer is read-only. Load it without read_only to write to it.")
+        if type(data) is TensorDict and priority is None:
+            with self._settled():
+                writer = self._contents.direct_writer
+                if writer is not None and (ids := writer.write(data, data.batch_size, time_dims)) is not None:
+                    return ids
+        options = self._options
         if options.on_write:
             data = data.copy() if hasattr(data, "batch_size") else nest(flatten(data)[0])
             data = _apply(options.on_write, data)
@@ -234,7 +239,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
 
     def _next(self, count: int, new_epoch: bool) -> Any:
         if self._prefetcher is None:
-            return self._make(self.sampler, count, new_epoch)
+            return self._make(self._options.sampler, count, new_epoch)
         if count != self._options.batch_size:
             raise ValueError(f"This buffer prefetches batches of {self._options.batch_size}, not {count}.")
         self._drop_stale(self._prefetcher)
@@ -257,8 +262,12 @@ class ReplayBuffer(IterableDataset[TensorDict]):
                 sampler._begin_epoch(self._index, count)
             if (drawn := sampler._draw(self._index, count)) is None:
                 return None
-            leaves, shape = contents.reader.read(*drawn)
-        batch = _apply(options.on_sample, to_tensordict(leaves, shape, contents.device))
+            if (reader := contents.direct_reader) is not None:
+                batch = reader.read(drawn[0], drawn[1], wrap, torch.Size(drawn[0].shape))
+            else:
+                batch = to_tensordict(*contents.reader.read(*drawn), contents.device)
+        if options.on_sample:
+            batch = _apply(options.on_sample, batch)
         return batch.pin_memory() if self._pins else batch
 
     def __iter__(self) -> Iterator[TensorDict]:

@@ -17,7 +17,8 @@ from .memory import Memory
 from .options import Options
 from .reader import Reader
 from .storage import Store
-from .units import Groups
+from .tables import HostTable
+from .units import Groups, Steps
 
 IS_INIT, ENV_ID, POLICY_VERSION = ("is_init",), ("env_id",), ("policy_version",)
 
@@ -26,6 +27,9 @@ class Contents:
     """Everything after `layout` exists from the first write on."""
 
     layout: Layout | None = None
+    direct_writer: _core.Direct | None = None
+    direct_reader: _core.Direct | None = None
+    """These write and read a TensorDict in one call. Each exists if no option needs Python's help with that."""
     store: Store
     reader: Reader
     returns: Returns | None
@@ -73,7 +77,25 @@ class Contents:
             for key in (*layout.flags, IS_INIT)
             if key in layout.fields
         )
+        direct = self._direct(layout)
+        before = options.eviction, options.rate_limit, options.on_write, options.max_staleness is not None
+        after = options.hindsight, options.frame_stack, type(options.unit) is not Steps
+        self.direct_writer, self.direct_reader = (None if any(needs) else direct for needs in (before, after))
         self.layout = layout
+
+    def _direct(self, layout: Layout) -> _core.Direct | None:
+        table, fields = self.store.table, layout.fields
+        if self.returns or self.groups or self.store.columns or self.memory.in_place:
+            return None
+        if not isinstance(table, HostTable) or any(
+            numpy_dtype(each.dtype) is None for each in fields.values()
+        ):
+            return None
+        if not self._plain_flags or (ENV_ID in fields and fields[ENV_ID].dtype is not torch.int64):
+            return None
+        numbers = {key: number for number, key in enumerate(table.record.fields)}
+        roles = numbers.get(ENV_ID, -1), numbers.get(IS_INIT, -1), [numbers[key] for key in layout.flags]
+        return _core.Direct(self.index, table.data, table.record.width, table.record.all_columns, *roles)
 
     def _check_scalars(self, layout: Layout) -> None:
         """Checks the entries that the buffer itself acts on."""
@@ -112,7 +134,7 @@ class Contents:
             return self._write(values, streams, steps, priorities)
         except BaseException:
             if self.index.written == 0:  # A first write that is refused does not decide the layout.
-                self.layout = self._ranking = None
+                self.layout = self.direct_writer = self.direct_reader = self._ranking = None
                 self.memory.discard([*(self.memory.arrays.keys() - before), "layout.json"])
             raise
 
@@ -141,7 +163,7 @@ class Contents:
             store.unstage(staged)
             raise
         store.write(slots, values, staged)
-        if self.returns:
+        if self.returns and ended is not None:
             tails = index.find(ended)
             self.returns.finish(index, store, tails[tails >= 0])
         index.commit()

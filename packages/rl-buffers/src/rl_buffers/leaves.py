@@ -18,6 +18,7 @@ from torch import Tensor
 from .fields import Key, as_key, show
 
 Leaves = dict[Key, Any]
+_CPU = torch.device("cpu")
 
 
 def flatten(data: Any) -> tuple[Leaves, tuple[int, ...] | None]:
@@ -114,17 +115,21 @@ def nest(leaves: Leaves) -> dict[str, Any]:
 
 def to_tensordict(leaves: Leaves, shape: tuple[int, ...], device: torch.device | None) -> TensorDict:
     """Wraps tensors and arrays of objects that are known to have the batch shape and device."""
-    return _wrap(nest(leaves), torch.Size(shape), device)
+    return _wrap_all(nest(leaves), torch.Size(shape), device)
 
 
-def _wrap(tree: dict[Any, Any], shape: torch.Size, device: torch.device | None) -> TensorDict:
+def _wrap_all(tree: dict[Any, Any], shape: torch.Size, device: torch.device | None) -> TensorDict:
     for name, value in tree.items():
         if type(value) is dict:
-            tree[name] = _wrap(value, shape, device)
+            tree[name] = _wrap_all(value, shape, device)
         elif type(value) is np.ndarray:
             tree[name] = _non_tensor(value, device)
-    # The public constructor's checks would take as long as all the rest of a sample.
-    return TensorDict._new_unsafe(tree, shape, device, non_blocking=False, nested=False)
+    return wrap(tree, shape, device)
+
+
+def wrap(entries: dict[Any, Any], shape: torch.Size, device: torch.device | None = _CPU) -> TensorDict:
+    """The public constructor's checks would take as long as all the rest of a sample."""
+    return TensorDict._new_unsafe(entries, shape, device, non_blocking=False, nested=False)
 
 
 def _non_tensor(objects: np.ndarray, device: torch.device | None) -> Any:

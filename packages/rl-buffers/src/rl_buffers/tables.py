@@ -1,6 +1,7 @@
 """Rows of fixed-size fields, packed into records in host memory or on a GPU."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,15 +27,24 @@ class Record:
         self.width = max(self.width, 1)
         self.width += -self.width % max((field.dtype.itemsize for field in fields), default=1)
 
-    def columns(self, keys: Sequence[Key]) -> np.ndarray:
-        return np.array([(self.offsets[key], self.fields[key].nbytes) for key in keys], np.int64)
+    @cached_property
+    def all_columns(self) -> _core.Fields:
+        return self.columns(list(self.fields))
+
+    def columns(self, keys: Sequence[Key]) -> _core.Fields:
+        """Dtypes that NumPy lacks appear as their bits, as in `as_array`."""
+        described = []
+        for field in (self.fields[key] for key in keys):
+            dtype = bits_dtype(field.dtype) if numpy_dtype(field.dtype) is None else field.dtype
+            like = torch.empty(0, dtype=dtype, device="cpu")
+            described.append((field.key, self.offsets[field.key], like, tuple(field.shape)))
+        return _core.Fields(described)
 
 
 class HostTable:
     def __init__(self, memory: Memory, name: str, record: Record, rows: int) -> None:
         self.memory, self.name, self.record = memory, name, record
-        self._all = record.columns(list(record.fields))
-        self._plans: dict[tuple[Key, ...], tuple[np.ndarray, list[Field], list[Field]]] = {}
+        self._plans: dict[tuple[Key, ...], tuple[_core.Fields, list[Field]]] = {}
         self.grow(rows)
 
     def grow(self, rows: int) -> None:
@@ -46,23 +56,20 @@ class HostTable:
     def write(self, slots: np.ndarray, values: Leaves) -> None:
         """Takes a value for every field. Rows whose slot is negative are left out."""
         arrays = [v if type(v := values[key]) is np.ndarray else as_array(v) for key in self.record.fields]
-        _core.scatter(self.data, self.record.width, slots, self._all, arrays)
+        _core.scatter(self.data, self.record.width, slots, self.record.all_columns, arrays)
 
     def read(self, slots: np.ndarray, keys: tuple[Key, ...]) -> Leaves:
         """New tensors for those of `keys` that the table has."""
-        columns, fields, foreign = self._plans.get(keys) or self._plan(keys)
-        shape = slots.shape
-        arrays = [np.empty(shape + field.shape, field.array_dtype) for field in fields]
-        _core.gather(self.data, self.record.width, slots, columns, arrays)
-        leaves = {field.key: torch.from_numpy(array) for field, array in zip(fields, arrays, strict=True)}
+        columns, foreign = self._plans.get(keys) or self._plan(keys)
+        leaves = _core.gather(self.data, self.record.width, slots, columns)
         for field in foreign:
             leaves[field.key] = leaves[field.key].view(field.dtype)
         return leaves
 
-    def _plan(self, keys: tuple[Key, ...]) -> tuple[np.ndarray, list[Field], list[Field]]:
+    def _plan(self, keys: tuple[Key, ...]) -> tuple[_core.Fields, list[Field]]:
         fields = [self.record.fields[key] for key in keys if key in self.record.fields]
         foreign = [field for field in fields if numpy_dtype(field.dtype) is None]
-        self._plans[keys] = self.record.columns([field.key for field in fields]), fields, foreign
+        self._plans[keys] = self.record.columns([field.key for field in fields]), foreign
         return self._plans[keys]
 
     def used(self, rows: int) -> dict[str, Any]:
