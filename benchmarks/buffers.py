@@ -1,6 +1,8 @@
 """Times rl_buffers beside cpprb and TorchRL on one thread.
 
 python benchmarks/buffers.py [steps] [slices] [growth]
+
+The exit status is 1 if a prioritized sample and update is not 3.5 times as fast as cpprb's.
 """
 
 import sys
@@ -14,6 +16,7 @@ from timing import compare
 from rl_buffers import NStep, Prioritized, ReplayBuffer, Slices
 
 ROWS, BATCH, EPISODE = 1_000_000, 256, 1000
+PRIORITIZED_TARGET = 3.5
 TIMING = {"seconds": 0.03, "rounds": 35}  # Short turns, as a shared host changes speed within a second.
 
 
@@ -57,7 +60,7 @@ def torchrl_buffer(data: TensorDict, **options):
     return buffer
 
 
-def steps(data: TensorDict) -> None:
+def steps(data: TensorDict) -> bool:
     import cpprb
 
     arrays = as_arrays(data)
@@ -78,7 +81,8 @@ def steps(data: TensorDict) -> None:
         **TIMING,
     )
     contenders = {"rl_buffers": filled(data, sampler=Prioritized()), "cpprb": peer_prioritized}
-    compare("prioritized sample + update", {k: sample_and_update(v) for k, v in contenders.items()}, **TIMING)
+    cycles = {name: sample_and_update(buffer) for name, buffer in contenders.items()}
+    seconds = compare("prioritized sample + update", cycles, **TIMING)
 
     step, one_by_one = data[0].clone(), data[:1].unsqueeze(0).clone()
     step_arrays, step_dict, torchrl_step = as_arrays(step), step.numpy(), step.clone()
@@ -93,6 +97,9 @@ def steps(data: TensorDict) -> None:
         },
         **TIMING,
     )
+    small = filled(data[:20_000], 20_000)
+    compare("sample 64 of 20,000 rows", {"rl_buffers": lambda: small.sample(64)}, **TIMING)
+    return seconds["cpprb"] >= PRIORITIZED_TARGET * seconds["rl_buffers"]
 
 
 def slices(data: TensorDict) -> None:
@@ -132,5 +139,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     parts = {"steps": steps, "slices": slices, "growth": growth}
-    for name in sys.argv[1:] or parts:
-        parts[name](rollout(ROWS))
+    sys.exit(False in [parts[name](rollout(ROWS)) for name in sys.argv[1:] or parts])

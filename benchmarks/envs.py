@@ -3,7 +3,8 @@
     python benchmarks/envs.py [single] [serial] [native] [workers]
 
 Times are for 100 steps of the whole batch. Only TorchRL records as we do: the
-other peers get ready-made actions and keep nothing.
+other peers get ready-made actions and keep nothing. The exit status is 1 if
+the native CartPoles are slower than Gymnasium's NumPy version.
 """
 
 import sys
@@ -67,7 +68,8 @@ def native():
         "EnvPool": stepping(envpool.make("CartPole-v1", "gymnasium", num_envs=1024), actions),
         "Gymnasium's NumPy version": stepping(gymnasium.make_vec("CartPole-v1", 1024), actions),
     }
-    compare("1,024 native CartPoles", contenders)
+    seconds = compare("1,024 native CartPoles", contenders, seconds=0.05, rounds=25)
+    return seconds["rl_envs"] < seconds["Gymnasium's NumPy version"]
 
 
 def workers():
@@ -91,5 +93,4 @@ def workers():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     cases = {case.__name__: case for case in (single, serial, native, workers)}
-    for name in sys.argv[1:] or cases:
-        cases[name]()
+    sys.exit(False in [cases[name]() for name in sys.argv[1:] or cases])

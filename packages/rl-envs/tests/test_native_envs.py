@@ -136,6 +136,15 @@ def test_the_torch_cartpole_equals_the_numpy_one_that_serves_the_cpu():
         torch.testing.assert_close(host.to_dict(), anywhere.to_dict())
 
 
+@pytest.mark.parametrize("steps", [9, 32, 70])
+def test_a_long_rollout_of_many_envs_is_its_single_steps(steps):
+    whole, single = (make("native/CartPole-v1", 600, seed=0) for _ in range(2))
+    rollout = whole.rollout(steps)
+    assert (rollout == torch.cat([single.rollout(1) for _ in range(steps)], 1)).all()
+    assert rollout["observation"].is_contiguous()
+    torch.testing.assert_close(rollout.to_dict(), make(CartPole, 600, seed=0).rollout(steps).to_dict())
+
+
 def test_a_cart_that_leaves_the_track_terminates():
     env = make("native/CartPole-v1")
     physics = torch.tensor([[2.39, 1, 0, 0], [-2.39, -1, 0, 0], [2.39, 0, 0, 0]], dtype=torch.float64)

@@ -1,12 +1,16 @@
 """Turns a stream of `[env]` transitions into `[env, time]` columns."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
 from .columns import Columns, leaves, map_leaves, to_array, to_tensor
+
+_BLOCK = 32
 
 
 def record(transitions: Iterator[Columns], steps: int) -> Columns:
@@ -18,17 +22,45 @@ def record(transitions: Iterator[Columns], steps: int) -> Columns:
         # Writing into one tensor would make the backward pass quadratic in the number of steps.
         return map_leaves(lambda *row: torch.stack([to_tensor(x) for x in row], 1), first, *transitions)
     columns = map_leaves(lambda leaf: _allocate(leaf, steps), first)
-    _write(columns, first, 0)
-    for time, transition in enumerate(transitions, 1):
+    staged = _is_narrow_and_many(columns)
+    target = map_leaves(_staging_block, columns) if staged else columns
+    for time, transition in enumerate(chain([first], transitions)):
         try:
-            _write(columns, transition, time)
+            _write(target, transition, time % _BLOCK if staged else time)
         except KeyError:
             differing = {path for path, _ in leaves(columns)} ^ {path for path, _ in leaves(transition)}
             raise ValueError(
                 f"Steps 0 and {time} of this rollout differ in {sorted(differing)}. "
                 "The policy and the env must write the same keys at every step."
             ) from None
+        if staged and (time % _BLOCK == _BLOCK - 1 or time == steps - 1):
+            map_leaves(partial(_flush, time - time % _BLOCK), columns, target)
     return columns
+
+
+def _is_narrow_and_many(columns: Columns) -> bool:
+    """Then one step of `[env, time]` touches more cache lines than stay in the cache until the next."""
+    found = [column for _, column in leaves(columns)]
+    if (
+        len(found[0]) < 128
+        or found[0].shape[1] < 8
+        or not all(type(column) is np.ndarray and column.size for column in found)
+    ):
+        return False
+    return sum(column[0, :1].nbytes for column in found) <= 256
+
+
+def _staging_block(column: np.ndarray) -> np.ndarray:
+    """`[env, time]` for a few steps, each of which is contiguous."""
+    # With a power of two of envs and no padding, all steps of an env would compete for one set of the cache.
+    padded = np.empty((min(_BLOCK, column.shape[1]), len(column) + 68, *column.shape[2:]), column.dtype)
+    return padded[:, : len(column)].swapaxes(0, 1)
+
+
+def _flush(start: int, column: np.ndarray, block: np.ndarray) -> None:
+    # With each env's step as one item, NumPy's innermost loop runs over time, not over a few numbers.
+    target, source = (x.reshape(*x.shape[:2], -1).view(f"V{x[0, :1].nbytes}") for x in (column, block))
+    target[:, start : start + _BLOCK] = source[:, : column.shape[1] - start]
 
 
 def _copy_with_time(leaf: Any) -> Any:

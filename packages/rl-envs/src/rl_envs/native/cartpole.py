@@ -4,7 +4,6 @@ As there, the hidden state `physics` is float64 and the observation is float32.
 """
 
 import math
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,16 +22,16 @@ TRACK_LIMIT, ANGLE_LIMIT = 2.4, math.radians(12)
 _LEVER = POLE_MASS * HALF_LENGTH / TOTAL_MASS
 
 
-def _advanced(library: ModuleType, physics: Any, push: Any) -> tuple[Any, Any]:
-    """One Euler step of `physics` `[4, env]` in torch or NumPy, and whether it ends the episode."""
-    _, speed, angle, spin = physics
-    sin, cos = library.sin(angle), library.cos(angle)
+def _accelerations(spin: Any, sin: Any, cos: Any, push: Any) -> tuple[Any, Any]:
+    """Of the cart and of the pole, as tensors or as arrays."""
     drive = push + _LEVER * spin * spin * sin
     leaning = _LEVER * cos
     spin_rate = (GRAVITY * sin - cos * drive) / (4 / 3 * HALF_LENGTH - leaning * cos)
-    rates = library.concatenate([speed, drive - leaning * spin_rate, spin, spin_rate])
-    physics = physics + TICK * rates.reshape(4, -1)
-    return physics, (abs(physics[0]) > TRACK_LIMIT) | (abs(physics[2]) > ANGLE_LIMIT)
+    return drive - leaning * spin_rate, spin_rate
+
+
+def _has_fallen(physics: Any) -> Any:
+    return (abs(physics[0]) > TRACK_LIMIT) | (abs(physics[2]) > ANGLE_LIMIT)
 
 
 class CartPole(TensorEnv):
@@ -56,7 +55,12 @@ class CartPole(TensorEnv):
         return {"physics": physics, "observation": physics.float()}
 
     def transition(self, state: Columns, action: Tensor) -> Columns:
-        physics, fallen = _advanced(torch, state["physics"].T, self._pushes.index_select(0, action))
+        _, speed, angle, spin = physics = state["physics"].T
+        speed_rate, spin_rate = _accelerations(
+            spin, angle.sin(), angle.cos(), self._pushes.index_select(0, action)
+        )
+        physics = physics + TICK * torch.stack([speed, speed_rate, spin, spin_rate])
+        fallen = _has_fallen(physics)
         observation = physics.T.float().contiguous()
         reward = observation.new_ones(len(observation))
         return {"physics": physics.T, "observation": observation, "reward": reward, "terminated": fallen}
@@ -70,6 +74,19 @@ class HostCartPole(CartPole):
 
     numpy = True
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._push_array = self._pushes.numpy()
+        self._seed([])
+
+    @property
+    def _elapsed(self) -> Tensor:
+        return torch.from_numpy(self._steps)
+
+    @_elapsed.setter
+    def _elapsed(self, elapsed: Tensor) -> None:
+        self._steps = elapsed.numpy()
+
     @property
     def full_state(self) -> Columns:
         physics = torch.from_numpy(self._physics.T.copy())
@@ -80,29 +97,55 @@ class HostCartPole(CartPole):
         self._physics = state["physics"].numpy().T.copy() if state else np.zeros((4, 0))
 
     def _reset(self, rows: Any) -> Columns:
-        physics = self._first_physics(len(rows)).numpy()
-        if len(rows) == self.num_envs:
+        count = len(rows)
+        # One call of torch costs as much as a quarter of a step, so starts are drawn ahead.
+        if len(self._starts) < count:
+            self._starts = np.concatenate([self._starts, self._first_physics(self.num_envs).numpy()])
+        physics, self._starts = self._starts[:count], self._starts[count:]
+        if count == self.num_envs:
             self._physics = physics.T.copy()
         else:
             self._physics[:, rows] = physics.T
-        self._elapsed.numpy()[rows] = 0
+        self._steps[rows] = 0
         return {"observation": physics.astype(np.float32)}
 
+    def _seed(self, seeds: list[int]) -> None:
+        self._starts = np.empty((0, 4), self._push_array.dtype)
+
+    def _save(self) -> Columns:
+        return super()._save() | {"starts": torch.tensor(self._starts)}
+
+    def _load(self, saved: Columns) -> None:
+        super()._load(saved)
+        self._starts = saved["starts"].numpy().copy() if "starts" in saved else self._starts[:0]
+
     def _step(self, action: Any, rows: Any) -> Columns:
-        if (action >> 1).any():
+        if np.count_nonzero(action >> 1):
             raise ValueError(f"CartPole's actions are 0 and 1, not {action[action >> 1 != 0][0]}.")
-        chosen = slice(None) if len(rows) == self.num_envs else rows
-        physics, fallen = _advanced(np, self._physics[:, chosen], self._pushes.numpy().take(action))
-        self._physics[:, chosen] = physics
-        elapsed = self._elapsed.numpy()
-        elapsed[chosen] += 1
-        observation = np.empty((len(rows), 4), np.float32)
-        observation.T[:] = physics
+        count, elapsed = len(rows), self._steps
+        whole = count == self.num_envs
+        physics, steps = (self._physics, elapsed) if whole else (self._physics[:, rows], elapsed[rows])
+        place, speed, angle, spin = physics[0], physics[1], physics[2], physics[3]
+        sin = np.sin(angle)
+        # Within an episode the pole is near upright, where this equals the cosine at a third of its cost.
+        cos = np.sqrt(1.0 - sin * sin)
+        speed_rate, spin_rate = _accelerations(spin, sin, cos, self._push_array.take(action))
+        observation, reward = np.empty((count, 4), np.float32), np.empty(count, np.float32)
+        # Place and angle come first: they move at the rates from before this step.
+        moves = (0, place, speed), (2, angle, spin), (1, speed, speed_rate), (3, spin, spin_rate)
+        for column, value, rate in moves:
+            value += TICK * rate
+            observation[:, column] = value
+        steps += 1
+        reward.fill(1)
+        if not whole:
+            self._physics[:, rows], elapsed[rows] = physics, steps
+        late = steps >= self.max_steps if self.max_steps else np.zeros(count, bool)
         return {
             "observation": observation,
-            "reward": np.ones(len(rows), np.float32),
-            "terminated": fallen,
-            "truncated": elapsed[chosen] >= (self.max_steps or math.inf),
+            "reward": reward,
+            "terminated": _has_fallen(physics),
+            "truncated": late,
         }
 
 
