@@ -29,7 +29,7 @@ class Contents:
     layout: Layout | None = None
     direct_writer: _core.Direct | None = None
     direct_reader: _core.Direct | None = None
-    """These write and read a TensorDict in one call. Each exists if no option needs Python's help with that."""
+    """These write and read a TensorDict in one call. Each exists unless an option needs Python for that."""
     store: Store
     reader: Reader
     returns: Returns | None
