@@ -18,6 +18,7 @@ from rl_trainers.evolution import Population
 
 FORMATS = Path(__file__).with_name("formats")
 MAKE = runpy.run_path(str(FORMATS / "make.py"))
+EVERY = runpy.run_path(str(FORMATS / "make_algorithms.py"))
 
 
 @pytest.fixture(params=range(1, migrations.FORMAT + 1), ids="format {}".format)
@@ -107,6 +108,32 @@ def test_a_run_has_its_policy_and_trains_on(recorded, run):
     assert MAKE["size"](trainer.algorithm.snapshot()["optimizers"]) != pytest.approx(then["optimizers"], 1e-4)
     if run in ("dqn", "sac"):
         assert len(ReplayBuffer.load(f"{run}/checkpoint/32/replay.rlb")) == 32
+
+
+@pytest.fixture(scope="module", params=range(1, migrations.FORMAT + 1), ids="format {}".format)
+def unpacked(request, tmp_path_factory):
+    """A copy of one format's files, with a run of every algorithm in its folder `algorithms`."""
+    folder = shutil.copytree(FORMATS / str(request.param), tmp_path_factory.mktemp("formats") / "copy")
+    shutil.unpack_archive(folder / "algorithms.tar.xz", folder, filter="data")
+    return folder
+
+
+@pytest.mark.parametrize("name", EVERY["RUNS"])
+def test_a_run_of_every_algorithm_opens_plays_the_same_and_trains_on(unpacked, monkeypatch, name):
+    monkeypatch.chdir(unpacked)
+    run, then = f"algorithms/{name}", json.loads(Path("algorithms/recorded.json").read_text())[name]
+    trainer, rows = Trainer.load(run, steps=2 * then["steps"]), logged(run)
+    assert (trainer.steps, trainer.algorithm.updates) == (then["steps"], then["updates"])
+    assert EVERY["plays"](trainer, run) == pytest.approx(then["plays"], abs=1e-4)
+    before = EVERY["sizes"](trainer)
+    assert before == pytest.approx({part: then[part] for part in before}, 1e-4)
+
+    trainer.run(quiet=True)
+    later = Trainer.load(run)
+    assert later.steps == 2 * then["steps"]
+    assert later.algorithm.updates > then["updates"]
+    assert logged(run)[: len(rows)] == rows
+    assert all(size != before[part] for part, size in EVERY["sizes"](later).items())
 
 
 def test_the_best_checkpoint_loads(recorded):
