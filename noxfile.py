@@ -41,13 +41,21 @@ def heavy_on_loopback(session: nox.Session, path: str) -> None:
 
 @nox.session
 def check(session: nox.Session) -> None:
-    """Ruff, import-linter, mypy and pytest, in one environment. Arguments go to pytest."""
-    install(session, TESTED, "lint", "test", "fixtures")
+    """Ruff, import-linter, mypy, the manual and pytest, in one environment. Arguments go to pytest."""
+    install(session, TESTED, "lint", "docs", "test", "fixtures")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports")
     session.run("mypy")
+    session.run("mkdocs", "build", "--strict")
     session.run("pytest", "-n", "auto", "--dist", "loadfile", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Builds the manual into build/manual. `-- serve` shows it at http://127.0.0.1:8000."""
+    install(session, "llm", "docs")
+    session.run("mkdocs", *(session.posargs or ["build", "--strict"]))
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Evolution against random search, from the same wide draw of settings: the table of docs/evolution.md.
+"""Evolution against random search, from the same wide draw of settings: the table of docs/results.md.
 
     python benchmarks/evolution.py [--agilerl PYTHON] [--tasks NAME ...] [--seeds N ...] [--out FOLDER]
 

@@ -136,7 +136,7 @@ def test_the_torch_cartpole_equals_the_numpy_one_that_serves_the_cpu():
         torch.testing.assert_close(host.to_dict(), anywhere.to_dict())
 
 
-@pytest.mark.parametrize("steps", [9, 32, 70])
+@pytest.mark.parametrize("steps", [9, 128, 140])
 def test_a_long_rollout_of_many_envs_is_its_single_steps(steps):
     whole, single = (make("native/CartPole-v1", 600, seed=0) for _ in range(2))
     rollout = whole.rollout(steps)

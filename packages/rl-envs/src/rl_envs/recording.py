@@ -10,7 +10,9 @@ import torch
 
 from .columns import Columns, leaves, map_leaves, to_array, to_tensor
 
-_BLOCK = 32
+_BLOCK = 128
+"""Steps that are staged before they go to their columns."""
+_BY_SIZE = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
 
 
 def record(transitions: Iterator[Columns], steps: int) -> Columns:
@@ -47,7 +49,8 @@ def _is_narrow_and_many(columns: Columns) -> bool:
         or not all(type(column) is np.ndarray and column.size for column in found)
     ):
         return False
-    return sum(column[0, :1].nbytes for column in found) <= 256
+    row = sum(column[0, :1].nbytes for column in found)
+    return row <= 256 and row * len(found[0]) * _BLOCK <= 2**25
 
 
 def _staging_block(column: np.ndarray) -> np.ndarray:
@@ -59,7 +62,10 @@ def _staging_block(column: np.ndarray) -> np.ndarray:
 
 def _flush(start: int, column: np.ndarray, block: np.ndarray) -> None:
     # With each env's step as one item, NumPy's innermost loop runs over time, not over a few numbers.
-    target, source = (x.reshape(*x.shape[:2], -1).view(f"V{x[0, :1].nbytes}") for x in (column, block))
+    size = column[0, :1].nbytes
+    target, source = (
+        x.reshape(*x.shape[:2], -1).view(_BY_SIZE.get(size, f"V{size}")) for x in (column, block)
+    )
     target[:, start : start + _BLOCK] = source[:, : column.shape[1] - start]
 
 
