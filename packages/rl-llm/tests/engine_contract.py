@@ -3,6 +3,12 @@
 import pytest
 import torch
 from small_models import plain_log_probs, small_model
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+)
 
 from rl_llm import add_lora, merged_weights
 from rl_llm.engines import Sampling, WeightFiles
@@ -54,6 +60,32 @@ class EngineContract:
         )
         assert only.tokens == greedy.tokens
         assert only.log_probs == pytest.approx([0] * len(only.tokens), abs=1e-5)
+
+    def test_min_p_and_the_repetition_penalty_are_those_of_transformers(self, engine):
+        model, sampling = self.model(), Sampling(5, 0.8, min_p=0.2, repetition_penalty=1.7, stop=(), seed=0)
+        steps = [RepetitionPenaltyLogitsProcessor(1.7), TemperatureLogitsWarper(0.8), MinPLogitsWarper(0.2)]
+        for prompt, completion in zip(PROMPTS, engine.generate(PROMPTS, sampling), strict=True):
+            for place, (token, found) in enumerate(zip(completion.tokens, completion.log_probs, strict=True)):
+                ids = torch.tensor([prompt + completion.tokens[:place]])
+                logits = LogitsProcessorList(steps)(ids, model(ids).logits[:, -1])
+                assert found == pytest.approx(logits.log_softmax(-1)[0, token].item(), abs=self.tolerance)
+
+    def test_no_stop_token_comes_before_the_least_length(self, engine):
+        sampling = Sampling(9, stop=tuple(range(25)), min_new_tokens=3, seed=0)
+        assert min(len(each.tokens) for each in engine.generate([[5, 6]] * 8, sampling)) == 4
+
+    def test_a_stop_string_ends_a_completion_and_is_part_of_it(self, engine):
+        frees = engine.generate([[5, 6]] * 8, Sampling(8, stop=(), seeds=tuple(range(8))))
+        seed, free = next((n, each) for n, each in enumerate(frees) if len(each.text) == 8)
+        string = free.text[2:5]
+        (stopped,) = engine.generate([[5, 6]], Sampling(8, stop=(), stop_strings=(string,), seeds=(seed,)))
+        assert (stopped.text, stopped.truncated) == (free.text[: free.text.index(string) + 3], False)
+
+    def test_with_a_seed_each_a_completion_does_not_depend_on_the_other_prompts(self, engine):
+        together = engine.generate(PROMPTS, Sampling(6, seeds=(1, 2, 3, 4)))
+        alone = [engine.generate([each], Sampling(6, seeds=(n,)))[0] for n, each in enumerate(PROMPTS, 1)]
+        assert [each.tokens for each in together] == [each.tokens for each in alone]
+        assert together[0].tokens != together[1].tokens
 
     def test_scores_and_logits(self, engine):
         model, ends = self.model(), [[7, 2], [4], [3, 3, 3], [9, 2, 9]]

@@ -49,15 +49,15 @@ TEMPLATES = {
 }
 
 
-def small_tokenizer(template="chatml"):
+def small_tokenizer(template="chatml", special=("<|start|>", "<|end|>"), eos="<|end|>"):
     """One token for each byte, and "ab". Padding is the end of a turn."""
     vocabulary = {token: i for i, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
     backend = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(["<|start|>", "<|end|>"])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>")
-    tokenizer.chat_template = TEMPLATES.get(template)
+    backend.add_special_tokens(list(special))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, pad_token=eos)
+    tokenizer.chat_template = TEMPLATES.get(template, template)
     return tokenizer
 
 

@@ -159,8 +159,7 @@ def test_reward_model_scores_the_terminator_even_if_it_is_the_padding_token(tmp_
         tokens = tokenizer.apply_chat_template(messages, return_dict=False)[:-1]
         expected.append(model.score(model.transformer(torch.tensor([tokens]))[0][0, -1]).item())
     task = make_task(TaskConfig(reward=f"model:{tmp_path}"), size=5)
-    scores = task._scorer(conversations, [{"prompt": "Q"}] * 2)
-    assert [reward for reward, _ in scores] == pytest.approx(expected, abs=1e-6)
+    assert task.reward(["", ""], conversations) == pytest.approx(expected, abs=1e-6)
 
     model.transformer.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is not a reward model"):

@@ -92,9 +92,10 @@ def test_a_saved_reward_model_scores_as_it_did_in_training(task, tmp_path, lora_
 
 @pytest.mark.parametrize("loss", ["grpo", "dapo"])
 def test_skipping_and_sharing_prompts_leave_the_gradient_unchanged(task, tmp_path, monkeypatch, loss):
-    quick = task.train("grpo", tmp_path / "quick", loss=loss, **SGD)
+    settings = {"loss": loss, "resample_rounds": 0, **SGD}
+    quick = task.train("grpo", tmp_path / "quick", **settings)
     monkeypatch.setattr("rl_llm.scoring.shares_prefixes", lambda *_: False)
-    plain = task.train("grpo", tmp_path / "plain", loss=loss, skip_no_signal=False, **SGD)
+    plain = task.train("grpo", tmp_path / "plain", skip_no_signal=False, **settings)
     assert logged(quick.path, "trained_share")[0] < logged(plain.path, "trained_share")[0] == 1
     assert logged(plain.path, "grad_norm")[0] > 0.1
     torch.testing.assert_close(learned(quick), learned(plain))

@@ -232,3 +232,32 @@ def test_a_real_service_that_refuses_its_options_does_not_stop_training(home, tm
     assert train(tmp_path, name, logger_options={name: {"projekt": "a"}}).steps == 64
     assert f"The {name} logger did not start" in caplog.text
     assert "projekt" in caplog.text
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", SERVICES)
+def test_a_real_service_stores_completions_as_text(home, tmp_path, caplog, name):
+    from colour_task import ColourTask
+
+    rows, sizes = (
+        [{"prompt": "sky\n<b>*a*</b>", "answer": "blue"}],
+        {"steps": 1, "batch_size": 1, "samples": 2},
+    )
+    run = ColourTask(tmp_path).train("grpo", tmp_path / "run", task=rows, loggers=[name], **sizes).path
+    assert "logger" not in caplog.text.replace(__name__, "")
+    id = json.loads((run / "loggers.json").read_text())[name]
+    if name == "tensorboard":
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+        from tensorboard.plugin_util import markdown_to_safe_html
+
+        [event] = EventAccumulator(str(run / name)).Reload().Tensors("completions/text_summary")
+        assert "sky\n&lt;b&gt;*a*&lt;/b&gt;" in markdown_to_safe_html(event.tensor_proto.string_val[0])
+    elif name == "trackio":
+        from trackio.sqlite_storage import SQLiteStorage
+
+        [table] = [row["completions"] for row in SQLiteStorage.get_logs("rl", id) if "completions" in row]
+        assert table["_value"][0]["prompt"] == "    sky\n    <b>*a*</b>"
+    else:
+        files = run.rglob("completions*.table.json") if name == "wandb" else home.rglob("completions/1.json")
+        table = json.loads(next(files).read_text())
+        assert (table["columns"][0], table["data"][0][0]) == ("prompt", rows[0]["prompt"])

@@ -40,7 +40,8 @@ def normalized(total: Tensor, normalizer: Tensor | float) -> Tensor:
 def kl_estimate(log_probs: Tensor, reference_log_probs: Tensor, estimator: Estimator = "k3") -> Tensor:
     """KL(policy || reference) at each token sampled from the policy (Schulman, 2020).
 
-    With d = log policy - log reference: k1 is d, k2 is d^2 / 2 (biased), and k3 is exp(-d) - 1 + d.
+    With d = `log_probs` - `reference_log_probs`, the `estimator` k1 is d, k2 is d^2 / 2 (biased), and k3 is
+    exp(-d) - 1 + d.
     """
     _require_choice("estimator", estimator, get_args(Estimator))
     require_same_shape(log_probs=log_probs, reference_log_probs=reference_log_probs)
@@ -67,15 +68,21 @@ class PolicyLoss:
     surrogate: Surrogate = "clip"
     """PPO's clipped objective, or CISPO's, which clips the ratio as a weight and keeps every gradient."""
     clip_low: float = 0.2
+    """How far the probability ratio may fall below 1."""
     clip_high: float = 0.2
+    """How far it may rise above 1."""
     ratio: Ratio = "token"
     """Each token's own ratio, or the geometric mean over its sequence."""
     average: Average = "sequence"
     """Over all tokens; within each sequence, then over sequences; or over `max_length` for each sequence."""
     max_length: int | None = None
+    """The limit on a completion's tokens, which the constant average needs."""
     kl_coef: float = 0.0
+    """The weight of the KL divergence from the reference."""
     kl_estimator: Estimator = "k3"
+    """As in `kl_estimate`."""
     scale_advantages: bool = True
+    """Whether advantages are divided by their group's standard deviation."""
     leave_one_out: bool = False
     """Whether a sample's baseline is the mean of the others in its group."""
     max_correction: float = 2.0
@@ -177,7 +184,7 @@ def sft_loss(
     kl_coef: float = 0.0,
     normalizer: Tensor | float | None = None,
 ) -> LossOutput:
-    """The mean negative log-probability of the masked tokens. The normaliser is their number.
+    """Minus the sum of the `log_probs` in `mask`, over `normalizer`, which is by default their number.
 
     With `reference_log_probs`, `kl_coef` weights the k3 penalty for moving away from them.
     """
@@ -204,7 +211,8 @@ def minor_sft_loss(
 ) -> LossOutput:
     """Minor SFT (Xie et al., 2024): a sequence's weight fades as it becomes likelier than at the reference.
 
-    The normaliser is the number of sequences.
+    `log_probs`, `reference_log_probs` and `mask` are `[sequence, token]`. The larger `beta`, the sooner it
+    fades. `normalizer` is by default the number of sequences.
     """
     new, reference = _select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
     present = mask.any(-1)
@@ -220,9 +228,10 @@ def preference_loss(
     center_coef: float = 0.0,
     normalizer: Tensor | float | None = None,
 ) -> LossOutput:
-    """The Bradley-Terry loss on `[pair, 2]` scores, the chosen one first. The normaliser counts pairs.
+    """The Bradley-Terry loss on `[pair, 2]` `scores`, the chosen one first.
 
     `label_smoothing` is the chance that a preference is wrong. `center_coef` pulls each pair's sum to 0.
+    `normalizer` is by default the number of pairs.
     """
     if scores.ndim != 2 or scores.shape[1] != 2:
         raise ValueError(f"scores has shape {list(scores.shape)}, but needs [pair, 2].")
@@ -244,7 +253,12 @@ def dpo_loss(
     label_smoothing: float = 0.0,
     normalizer: Tensor | float | None = None,
 ) -> LossOutput:
-    """Direct preference optimisation (Rafailov et al., 2023) on `[pair, 2, token]`, the chosen one first."""
+    """The loss of direct preference optimisation (Rafailov et al., 2023).
+
+    `log_probs`, `reference_log_probs` and `mask` are `[pair, 2, token]`, the chosen one first. `beta` scales
+    the log-ratios, and `label_smoothing` is the chance that a preference is wrong. `normalizer` is by default
+    the number of pairs.
+    """
     if mask.ndim != 3 or mask.shape[1] != 2:
         raise ValueError(f"mask has shape {list(mask.shape)}, but needs [pair, 2, token].")
     new, reference = _select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())

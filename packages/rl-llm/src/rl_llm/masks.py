@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 def pad(rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.long, *, left: bool = False) -> Tensor:
-    """`[row, width]`, filled with zeros after each row, or before it."""
+    """`rows` as one tensor `[row, width]`, filled with zeros after each row, or with `left` before it."""
     if not rows:
         return torch.zeros((0, 0), dtype=dtype)
     tensors = [torch.as_tensor(row, dtype=dtype) for row in rows]
@@ -20,7 +20,7 @@ def pad(rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.long, *, lef
 
 
 def padding_mask(rows: Sequence[Sequence[float]], *, left: bool = False) -> Tensor:
-    """True where `pad` put a row's own entries."""
+    """True where `pad`, given the same `rows` and `left`, put a row's own entries."""
     return pad([[True] * len(row) for row in rows], torch.bool, left=left)
 
 
@@ -40,5 +40,5 @@ def last_token(mask: Tensor) -> Tensor:
 
 
 def spread(values: Tensor, mask: Tensor) -> Tensor:
-    """The inverse of `tensor[mask]`, with zeros elsewhere."""
+    """The inverse of `tensor[mask]`: `values` in the places where `mask` is true, and zeros elsewhere."""
     return values.new_zeros(mask.shape).masked_scatter(mask, values)

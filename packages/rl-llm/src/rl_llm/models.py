@@ -1,7 +1,8 @@
-"""Loading transformers models, with or without LoRA, and what the rest of the package asks of them."""
+"""Loading transformers models, and what the rest of the package asks of them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,24 +16,30 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def load_tokenizer(name: str) -> Any:
-    """The tokenizer of a hub model or a folder."""
+    """The transformers tokenizer of the hub model or the folder `name`."""
     return require("transformers").AutoTokenizer.from_pretrained(name)
 
 
-def is_adapter(name: str) -> bool:
+def _is_adapter(name: str) -> bool:
     """Whether a hub model or a folder holds a peft adapter instead of whole weights."""
     return require("transformers").utils.find_adapter_config_file(name) is not None
 
 
 def load_model(
-    name: str, *, scorer: bool = False, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+    name: Any, *, scorer: bool = False, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
 ) -> Any:
-    """A causal language model, or with `scorer` a reward model, from the hub or a folder.
+    """A causal language model, or with `scorer` a reward model, by its hub `name` or folder.
 
     A peft adapter is merged into its base. Dropout is off, as it would move probability ratios from 1.
+    A model that is loaded already is checked and moved to `device`, and keeps its dtype.
     """
     transformers = require("transformers")
-    if is_adapter(name):
+    if isinstance(name, torch.nn.Module):
+        model = name.to(device).eval()
+        if not scorer:
+            _require_known_head(without_adapter_wrapper(model))
+        return model
+    if _is_adapter(name):
         peft = require("peft")
         base_name = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
         base = load_model(base_name, scorer=scorer, dtype=dtype, device=device)
@@ -42,33 +49,20 @@ def load_model(
     if scorer:
         loader = transformers.AutoModelForSequenceClassification
         return loader.from_pretrained(name, dtype=dtype, num_labels=1).to(device).eval()
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+    kind, loader = type(transformers.AutoConfig.from_pretrained(name)), transformers.AutoModelForCausalLM
+    # Such as Mistral Small, which transformers knows only together with its image encoder.
+    if (
+        kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        loader = transformers.AutoModelForImageTextToText
+    model = loader.from_pretrained(name, dtype=dtype).to(device).eval()
     _require_known_head(model)
     return model
 
 
-def add_lora(model: Any, rank: int, *, alpha: float | None = None, modules: Sequence[str] = ()) -> Any:
-    """A peft model that trains float32 adapters on `modules`, by default on every linear layer."""
-    peft = require("peft")
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank if alpha is None else alpha,
-        target_modules=list(modules) or "all-linear",
-        task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS",
-    )
-    adapted = peft.get_peft_model(model, config).eval()
-    if hasattr(model.get_output_embeddings(), "base_layer") or hasattr(
-        model.get_input_embeddings(), "base_layer"
-    ):
-        raise ValueError(f"LoRA modules {list(modules)} include an embedding, which cannot be adapted here.")
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    return adapted
-
-
 def recompute_layers(model: Any) -> None:
-    """Gradient checkpointing. The switch in transformers works only in training mode, with dropout on."""
+    """Turns gradient checkpointing on for `model`. The switch in transformers needs dropout on too."""
     layer_type = require("transformers").modeling_layers.GradientCheckpointingLayer
     for module in model.modules():
         if isinstance(module, layer_type):
@@ -86,28 +80,36 @@ def without_adapter_wrapper(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """The parameters under their plain names, one at a time, with LoRA added in. The model is unchanged."""
-    model = without_adapter_wrapper(model)
-    for name, parameter in model.named_parameters():
-        path, adapted, leaf = name.partition(".base_layer.")
-        weight = parameter.detach()
-        if adapted and leaf == "weight":
-            layer = model.get_submodule(path)
-            deltas = (layer.get_delta_weight(adapter).detach() for adapter in layer.active_adapters)
-            weight = sum(deltas, weight).to(weight.dtype)
-        if ".lora_" not in name:
-            yield name.replace(".base_layer.", "."), weight
+def body(model: Any) -> Any:
+    """The model up to its last hidden state. Llama 4 misnames that part, and then `base_model` is all."""
+    return model.model if model.base_model is model else model.base_model
+
+
+def end_ids(model: Any) -> list[int]:
+    """The end-of-text ids in the config and the generation config of a model, a model's name, or None."""
+    if model is None:
+        return []
+    if isinstance(model, str):
+        transformers = require("transformers")
+        configs = [transformers.AutoConfig.from_pretrained(model)]
+        with suppress(OSError):  # a model need not have one
+            configs.append(transformers.GenerationConfig.from_pretrained(model))
+    else:
+        configs = [model.config, getattr(model, "generation_config", None)]
+    found = [getattr(each, "eos_token_id", None) for each in (configs[0].get_text_config(), *configs)]
+    return [end for each in found if each is not None for end in ([each] if isinstance(each, int) else each)]
 
 
 def output_head(model: Any) -> Callable[[Tensor], Tensor]:
-    """Hidden states to logits, with the scaling and capping that some families apply after the last layer."""
+    """The function from the last hidden states of `model` to its logits, with any scaling and capping."""
     config, linear = model.config.get_text_config(), model.get_output_embeddings()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    scale *= getattr(config, "lm_head_multiplier", None) or 1
     cap = getattr(config, "final_logit_softcapping", None)
 
     def head(hidden: Tensor) -> Tensor:
-        logits = linear(hidden) if scale == 1 else linear(hidden) * scale
+        logits = linear(hidden.to(linear.weight.dtype))  # state-space models keep their residual in float32
+        logits = logits if scale == 1 else logits * scale
         return logits if cap is None else cap * torch.tanh(logits / cap)
 
     return head
@@ -115,9 +117,11 @@ def output_head(model: Any) -> Callable[[Tensor], Tensor]:
 
 @torch.no_grad()
 def _require_known_head(model: Any) -> None:
+    if not isinstance(model, require("transformers").GenerationMixin) or model.config.is_encoder_decoder:
+        raise ValueError(f"Found a {type(model).__name__}, but need a causal language model of transformers.")
     inputs = {"input_ids": torch.tensor([[0, 1, 2]], device=model.device), "use_cache": False}
     inputs["attention_mask"] = torch.ones((1, 3), dtype=torch.long, device=model.device)
-    ours, theirs = output_head(model)(model.base_model(**inputs)[0]).float(), model(**inputs).logits.float()
+    ours, theirs = output_head(model)(body(model)(**inputs)[0]).float(), model(**inputs).logits.float()
     if ours.shape != theirs.shape or (ours - theirs).abs().max() > 0.02 * theirs.abs().max():
         raise ValueError(
             f"{type(model).__name__} makes its logits in a way that is not supported: "
@@ -126,7 +130,7 @@ def _require_known_head(model: Any) -> None:
 
 
 def shares_prefixes(model: Any, length: int) -> bool:
-    """Whether an attention mask and position ids fully say what each token sees, up to this length.
+    """Whether a mask and position ids fully say what each token of `model` sees, up to this `length`.
 
     Recurrent and convolutional layers, ALiBi and sliding windows go by a token's place in the row instead.
     """
@@ -143,5 +147,5 @@ def shares_prefixes(model: Any, length: int) -> bool:
 
 
 def context_length(model: Any) -> int | None:
-    """The most tokens that the model has positions for, if it says."""
+    """The most tokens that `model` has positions for, if it says."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)

@@ -59,7 +59,7 @@ def micro_batches(
     """Indices into the first dimension, in lists that each cost the model at most `limit` tokens.
 
     Rows with a common prefix are put together, and it counts once with `share_prefixes`; else padding counts.
-    A row over the limit stands alone. A row with nothing masked is left out.
+    A row of `tokens` over the limit stands alone. A row with nothing in `mask` is left out.
     """
     if not len(tokens):
         return []

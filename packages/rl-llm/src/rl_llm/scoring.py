@@ -9,14 +9,16 @@ from rl_objectives.shapes import require_same_shape
 
 from .log_probs import token_log_probs
 from .masks import pad, spread
-from .models import output_head, shares_prefixes, without_adapter_wrapper
+from .models import body, output_head, shares_prefixes, without_adapter_wrapper
 from .prefix_tree import PrefixTree, needed_tokens
 
 
 def hidden_states(model: Any, tokens: Tensor, mask: Tensor, *, share_prefixes: bool = True) -> Tensor:
-    """`[masked, width]`: the last hidden state after each masked token of `[..., token]`, in row order.
+    """`[masked, width]`: the last hidden state of `model` after each token in `mask`, in row order.
 
-    A row starts at index 0 and is read up to its last masked token. What follows that is padding.
+    `tokens` is `[..., token]`. A row starts at index 0 and is read up to its last masked token. What follows
+    that is padding. With `share_prefixes`, a start that rows have in common is computed once, if the model
+    allows.
     """
     require_same_shape(tokens=tokens, mask=mask)
     model = without_adapter_wrapper(model)
@@ -35,12 +37,12 @@ def hidden_states(model: Any, tokens: Tensor, mask: Tensor, *, share_prefixes: b
     # No token attends to the padding after it, so a causal model needs no attention mask.
     rows = tokens.flatten(0, -2)[:, :longest]
     attended = torch.ones_like(rows)
-    return model.base_model(input_ids=rows, attention_mask=attended, use_cache=False)[0][wanted]
+    return body(model)(input_ids=rows, attention_mask=attended, use_cache=False)[0][wanted]
 
 
 def _tree_states(model: Any, tree: PrefixTree, device: torch.device) -> Tensor:
     bias = torch.where(tree.visible(device), 0.0, -torch.inf).to(model.dtype)
-    return model.base_model(
+    return body(model)(
         input_ids=torch.tensor([tree.tokens], device=device),
         position_ids=torch.tensor([tree.positions], device=device),
         attention_mask=bias[None, None],
@@ -49,7 +51,10 @@ def _tree_states(model: Any, tree: PrefixTree, device: torch.device) -> Tensor:
 
 
 def predicting_states(model: Any, tokens: Tensor, mask: Tensor, *, share_prefixes: bool = True) -> Tensor:
-    """`[masked, width]`: the hidden state that predicts each masked token, which is the one before it."""
+    """`[masked, width]`: the hidden state that predicts each masked token, which is the one before it.
+
+    `model`, `tokens`, `mask` and `share_prefixes` are as in `hidden_states`.
+    """
     if mask[..., 0].any():
         raise ValueError("The mask holds the first token of a sequence, but nothing predicts that one.")
     return hidden_states(model, tokens, mask.roll(-1, -1), share_prefixes=share_prefixes)
@@ -58,7 +63,10 @@ def predicting_states(model: Any, tokens: Tensor, mask: Tensor, *, share_prefixe
 def sequence_log_probs(
     model: Any, tokens: Tensor, mask: Tensor, *, temperature: float = 1.0, share_prefixes: bool = True
 ) -> Tensor:
-    """The log-probability of each masked token of right-padded `[..., token]`, and 0 elsewhere."""
+    """The log-probability at `temperature` of each masked token, and 0 elsewhere.
+
+    `model`, the right-padded `tokens`, `mask` and `share_prefixes` are as in `hidden_states`.
+    """
     hidden = predicting_states(model, tokens, mask, share_prefixes=share_prefixes)
     scores = token_log_probs(hidden, tokens[mask], head=output_head(model), temperature=temperature)
     return spread(scores, mask)

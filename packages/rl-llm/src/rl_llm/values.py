@@ -30,7 +30,9 @@ class ValueHead(nn.Module):
 class ActionValueHead(nn.Module):
     """Q(state, token) = a value of the state + the token's output embedding times `direction(state)`.
 
-    That needs no weights per token, and a multiple of it can be added into the model's output layer.
+    `embeddings` is the weight of the model's output layer. This needs no weights per token, and a multiple of
+    it can be added into that layer. Call it with hidden states and the embeddings of the tokens taken in
+    them.
     """
 
     scale: Tensor
@@ -44,9 +46,11 @@ class ActionValueHead(nn.Module):
 
     @property
     def matrix(self) -> Tensor:
+        """`[width, width]`: what turns a hidden state into its direction."""
         return self.mixing * self.scale
 
     def direction(self, hidden: Tensor) -> Tensor:
+        """For `hidden` states, the vectors whose product with a token's embedding is its share of Q."""
         return widened(hidden) @ self.matrix.T
 
     def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
@@ -62,7 +66,10 @@ def next_values(values: Tensor, mask: Tensor) -> Tensor:
 def token_gae(
     rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float = 1.0, lmbda: float = 0.95
 ) -> tuple[Tensor, Tensor]:
-    """The advantage and the value target of each masked token of `[sequence, token]`, and 0 elsewhere."""
+    """The advantage and the value target of each token in `mask`, and 0 elsewhere.
+
+    `rewards` and `values` are `[sequence, token]`. `gamma` discounts each masked token, and `lmbda` is GAE's.
+    """
     steps = torch.arange(mask.shape[-1], device=mask.device) < mask.sum(-1, keepdim=True)
     reward, value, ends = spread(rewards[mask], steps), spread(values[mask], steps), last_token(steps)
     advantage, target = gae(reward, value, next_values(value, steps), ends, ends, gamma, lmbda, mask=steps)
@@ -78,7 +85,11 @@ def value_loss(
     clip: float = 0.2,
     normalizer: Tensor | float | None = None,
 ) -> LossOutput:
-    """PPO's clipped squared error over the masked tokens. The normaliser is their number."""
+    """PPO's squared error of `values` against `targets`, over the tokens in `mask`.
+
+    A value gains nothing by moving further than `clip` from `old_values`. `normalizer` is by default the
+    number of masked tokens.
+    """
     errors = clipped_value_loss(values[mask], old_values[mask], targets[mask], clip=clip)
     loss = normalized(errors.sum(), len(errors) if normalizer is None else normalizer)
     return LossOutput(loss, {"value_loss": loss.detach()})
@@ -97,10 +108,12 @@ def ilql_loss(
     cql_coef: float = 0.1,
     normalizer: Tensor | float | None = None,
 ) -> LossOutput:
-    """Implicit language Q-learning (Snell et al., 2023). The normaliser is the number of masked tokens.
+    """The loss of implicit language Q-learning (Snell et al., 2023), with its three terms as metrics.
 
     `q`, `target_q` and `q_log_probs` (the log-softmax of Q over the vocabulary) are those of the tokens in
-    the data, `[head, sequence, token]`. `values`, `rewards` and `mask` are `[sequence, token]`.
+    the data, `[head, sequence, token]`. `values`, `rewards` and `mask` are `[sequence, token]`. `gamma`
+    discounts each token, `expectile` is that of Q which the values fit, and `cql_coef` weights the penalty on
+    other tokens. `normalizer` is by default the number of masked tokens.
     """
     backup = td_target(rewards, next_values(values.detach(), mask), last_token(mask), gamma=gamma)
     terms = {

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from . import migrations
+from . import migrations, registry
 from .config import Config, describe
 from .errors import RunError, unknown
 
@@ -38,8 +38,18 @@ def read_settings(path: Path) -> dict[str, Any]:
         return {}
     if not isinstance(settings, dict):
         raise RunError(f"{path} should hold lines of `key: value`, with a space after the colon.")
-    version = settings.pop("format", migrations.FORMAT)
-    return migrations.upgraded(_with_underscores(settings, str(path)), version, path, migrations.SETTINGS)
+    was_saved, version = "format" in settings, settings.pop("format", migrations.FORMAT)
+    settings = migrations.upgraded(_with_underscores(settings, str(path)), version, path, migrations.SETTINGS)
+    return _Saved(settings) if was_saved else settings
+
+
+class _Saved(dict[str, Any]):
+    """Settings that a run wrote: all that its release had."""
+
+
+def _completed(settings: dict[str, Any], config_type: type[Config]) -> dict[str, Any]:
+    """A config's `completed` says what runs did before a setting existed, where that is not its default."""
+    return getattr(config_type, "completed", dict)(settings) if isinstance(settings, _Saved) else settings
 
 
 def read_saved(path: Path) -> tuple[str, dict[str, Any]]:
@@ -47,7 +57,8 @@ def read_saved(path: Path) -> tuple[str, dict[str, Any]]:
     saved = read_settings(path)
     if "algorithm" not in saved:
         raise RunError(f"{path} does not say what was trained. Add a line such as `algorithm: ppo`.")
-    return str(saved.pop("algorithm")), saved
+    algorithm = str(saved.pop("algorithm"))
+    return algorithm, _completed(saved, registry.find(algorithm).Config)
 
 
 def _with_underscores(settings: Mapping[Any, Any], origin: str) -> dict[str, Any]:
@@ -77,7 +88,7 @@ def preset(algorithm: str, env: object) -> dict[str, Any]:
 
 def resolve(algorithm: str, config_type: type[Config], file: Path | None, flags: Mapping[str, Any]) -> Config:
     """Flags beat the file, which beats the preset for the env, which beats the defaults."""
-    from_file = read_settings(file) if file else {}
+    from_file = _completed(read_settings(file), config_type) if file else {}
     named = from_file.pop("algorithm", algorithm)
     if named != algorithm:
         raise RunError(f"{file} is a config for {named}, not for {algorithm}.")
@@ -115,6 +126,8 @@ def validate(
 def to_yaml(algorithm: str, config: Config) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.representer.sort_base_mapping_type_on_output = False
+    # The label of a Python object is a subclass of str.
+    yaml.representer.add_multi_representer(str, lambda writer, label: writer.represent_str(str(label)))
     try:
         yaml.dump(migrations.stamped({"algorithm": algorithm} | dataclasses.asdict(config)), text)
     except YAMLError as error:

@@ -4,6 +4,7 @@ from .calls import ToolCall, parse_calls
 from .chat import Chat, Encoded
 from .examples import read_demonstrations, read_preferences
 from .messages import History, Message
+from .splits import hold_out
 
 __all__ = [
     "Chat",
@@ -11,6 +12,7 @@ __all__ = [
     "History",
     "Message",
     "ToolCall",
+    "hold_out",
     "parse_calls",
     "read_demonstrations",
     "read_preferences",

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ CALL_EXAMPLES = {"json": f"{_OPEN}\n{_JSON_EXAMPLE}\n{_CLOSE}", "xml": f"{_OPEN}
 
 @dataclass(frozen=True)
 class ToolCall:
-    """One call found in a reply. A malformed one has an `error`, worded for the model."""
+    """A tool's `name` and `arguments`, as found in a reply. A malformed call has an `error` for the model."""
 
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -35,6 +36,17 @@ def parse_calls(text: str) -> tuple[str, list[ToolCall]]:
 def write_call(name: str, arguments: dict[str, Any]) -> str:
     """A call in the JSON form."""
     return f"{_OPEN}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{_CLOSE}"
+
+
+def list_tools(schemas: Sequence[dict[str, Any]]) -> str:
+    """The part of a system prompt that lists tools."""
+    listed = "\n".join(json.dumps(each.get("function", each), ensure_ascii=False) for each in schemas)
+    return f"You can call these tools:\n<tools>\n{listed}\n</tools>"
+
+
+def explain_calls(form: str) -> str:
+    """The part of a system prompt that shows a call in the form "json" or "xml"."""
+    return f"To call one, write this and end your turn:\n{CALL_EXAMPLES[form]}"
 
 
 def _parse_block(text: str, start: int) -> tuple[ToolCall, int]:

@@ -1,4 +1,4 @@
-"""Rows of JSONL, JSON, CSV and Parquet files and of hub datasets, each knowing where it came from."""
+"""Rows of files, of hub datasets and of Python objects, each knowing where it came from."""
 
 import csv
 import json
@@ -11,13 +11,16 @@ from typing import Any
 
 from ..errors import located, require
 
-Source = str | os.PathLike[str]
+Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+Columns = Mapping[str, str | None] | None
 _Found = Iterator[tuple[str, Any]]
 
 
 def is_empty(value: Any) -> bool:
     """Whether a cell holds nothing. pandas writes NaN for that."""
-    return value is None or value != value or (isinstance(value, str) and not value.strip()) or value == []
+    if isinstance(value, str | list):
+        return not (value.strip() if isinstance(value, str) else value)
+    return value is None or (isinstance(value, float) and value != value)
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,15 @@ class Row:
 
     data: dict[str, Any]
     origin: str
+    ignored: frozenset[str] = frozenset()
+    """Columns that only a reward function or an env may read."""
+    typed: bool = False
+    """Whether it comes from an Arrow table, where an object has the keys of all others, filled with None."""
 
     def find(self, *names: str) -> str | None:
         """The first of the columns `names` that has a value here."""
-        return next((name for name in names if not is_empty(self.data.get(name))), None)
+        read = (name for name in names if name not in self.ignored)
+        return next((name for name in read if not is_empty(self.data.get(name))), None)
 
     def value(self, *names: str) -> Any:
         """The value of the first of the columns `names` that has one."""
@@ -43,34 +51,42 @@ class Row:
         )
 
 
-def read_rows(source: Source, columns: Mapping[str, str] | None = None) -> list[Row]:
-    """All rows of a file, or of `hub:OWNER/NAME[:CONFIG][@SPLIT]`.
+def read_rows(source: Source, columns: Columns = None) -> list[Row]:
+    """All rows of a file, of `hub:OWNER/NAME[:CONFIG][@SPLIT]`, of a `datasets.Dataset` or of a list.
 
-    `columns` maps the name wanted to the name in the file. A column whose name has capitals or spaces
-    can also be had in lower case with underscores.
+    `columns` maps the name wanted to the name in the file, or to None to leave that column unread. A column
+    whose name has capitals or spaces can also be had in lower case with underscores.
     """
-    source = os.fspath(source)
-    reader = _hub if source.startswith("hub:") else _READERS.get(Path(source).suffix.lower())
-    if reader is None:
-        raise ValueError(f"Found {source!r}, but need hub:OWNER/NAME or a file ending {', '.join(_READERS)}.")
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        reader = _hub if name.startswith("hub:") else _READERS.get(Path(name).suffix.lower())
+        if reader is None:
+            raise ValueError(
+                f"Found {name!r}, but need hub:OWNER/NAME or a file ending {', '.join(_READERS)}."
+            )
+        found, typed = reader(name), reader in (_hub, _parquet)
+    else:
+        name, found, typed = "the dataset", _given(source), hasattr(source, "features")
     try:
-        rows = [_row(data, f"{source}, {place}", columns or {}) for place, data in reader(source)]
+        rows = [_row(data, f"{name}, {place}", columns or {}, typed) for place, data in found]
     except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+        raise ValueError(f"{name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     if not rows:
-        raise ValueError(f"{source} has no rows.")
+        raise ValueError(f"{name} has no rows.")
     return rows
 
 
-def _row(data: Any, origin: str, columns: Mapping[str, str]) -> Row:
-    if not isinstance(data, dict):
+def _row(data: Any, origin: str, columns: Mapping[str, str | None], typed: bool) -> Row:
+    if not isinstance(data, Mapping):
         raise ValueError(f"{origin}: Found {data!r:.80}, but need an object with named fields.")
     with located(origin):  # half of an emoji, which JSON can spell and no tokenizer takes
-        json.dumps(data, ensure_ascii=False, default=lambda _: None).encode()
-    data = {_plain(name): value for name, value in data.items()} | data
-    if missing := [name for name in columns.values() if name not in data]:
+        json.dumps(data, ensure_ascii=False, skipkeys=True, default=lambda _: None).encode()
+    data = {_plain(name): value for name, value in data.items()} | dict(data)
+    renamed = {wanted: name for wanted, name in columns.items() if name is not None}
+    if missing := [name for name in renamed.values() if name not in data]:
         raise ValueError(f"{origin}: Found the columns {list(data)}, but not {missing[0]!r}.")
-    return Row(data | {wanted: data[name] for wanted, name in columns.items()}, origin)
+    data |= {wanted: data[name] for wanted, name in renamed.items()}
+    return Row(data, origin, frozenset(columns.keys() - renamed.keys()), typed)
 
 
 def _plain(name: str) -> str:
@@ -143,6 +159,21 @@ def _hub(source: str) -> _Found:
     return _numbered(require("datasets").load_dataset(name, config or None, split=split or "train"))
 
 
+def _text(path: str) -> _Found:
+    if (text := Path(path).read_text(encoding="utf-8-sig")).strip():
+        yield "its text", {"text": text}
+
+
+def _given(rows: Any) -> _Found:
+    if isinstance(rows, Mapping):
+        raise ValueError(
+            f"Found a dict with the keys {list(rows)}, but need rows: a list, or one split of a dataset."
+        )
+    if not hasattr(rows, "__len__"):
+        raise ValueError(f"Found a {type(rows).__name__}, which may never end. Give a list of its rows.")
+    return _numbered(rows.with_format(None) if hasattr(rows, "with_format") else rows)
+
+
 def _numbered(rows: Iterable[Any]) -> _Found:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
@@ -154,4 +185,5 @@ _READERS: dict[str, Callable[[str], _Found]] = {
     ".csv": _csv,
     ".tsv": _csv,
     ".parquet": _parquet,
+    ".txt": _text,
 }

@@ -13,7 +13,7 @@ def hold_out(
 ) -> tuple[list[T], list[T]]:
     """Splits `items` into those to train on and at most `size` (a count, or a fraction below 1) others.
 
-    Items with equal keys stay on one side, and the choice does not depend on the order of the items.
+    Items with an equal `key` stay on one side. The choice depends on `seed`, and not on their order.
     """
     if size < 0:
         raise ValueError(f"Found {size} items to hold out, but it cannot be negative.")

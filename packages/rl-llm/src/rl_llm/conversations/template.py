@@ -1,137 +1,143 @@
-"""A tokenizer's chat template, as text: what it can express, and where each turn stands in its output.
+"""A tokenizer's chat template: what it can express, and how messages are rewritten so that it drops none.
 
 Templates are programs, so all of this is found by rendering conversations that hold a marker.
 """
 
-import re
+import json
 from collections.abc import Sequence
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
-from .calls import parse_calls, write_call
-from .messages import Message, as_messages, media_of, text_of
+from .calls import explain_calls, list_tools, write_call
+from .messages import REASONING_FIELDS, Message, media_of, reasoning_of, text_of, without_reasoning
 
-_MARK = "\ue000mark\ue001"  # private-use characters, which no template trims or splits on
-_USER, _ASSISTANT = {"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}
-_MARKED_REPLY = {"role": "assistant", "content": _MARK}
-_PLAIN = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ message.role | capitalize }}: {{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'Assistant:' if add_generation_prompt }}"
-)
+MARK = "zq7mark3qz"  # letters and digits, which no template trims, escapes or splits on
+USER, ASSISTANT = {"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}
 Tools = Sequence[dict[str, Any]] | None
+
+
+def calling(*calls: tuple[str, dict[str, Any]]) -> Message:
+    """A reply that makes these calls. Some templates insist on ids of nine characters."""
+    made = [
+        {"id": f"{number:09}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for number, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": made}
+
+
+def think_block(thought: str) -> str:
+    """Reasoning as text, for a template that has no field for it."""
+    return f"<think>\n{thought}\n</think>\n\n"
 
 
 class Template:
     """Renders messages, first rewriting those that the template would refuse or silently drop."""
 
     def __init__(self, tokenizer: Any, source: str | None, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
-        self._source = source or (None if tokenizer.chat_template else _PLAIN)
-        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len)
-        self._terminator = re.compile(rf"\s*({'|'.join(map(re.escape, reversed(added))) or '(?!)'})")
-        call = {"type": "function", "id": "123456789", "function": {"name": _MARK, "arguments": {}}}
-        parts = {"role": "user", "content": [{"type": "text", "text": _MARK}]}
+        self._tokenizer, self._source, self._variables = tokenizer, source, variables
+        self._shown: set[Any] = set()
+        parts = {"role": "user", "content": [{"type": "text", "text": MARK}]}
         self._takes_text = True  # for its own probe; vision templates may show only lists of parts
-        self._takes_text = self._shows([{"role": "user", "content": _MARK}])
+        self._takes_text = self._shows([{"role": "user", "content": MARK}])
         self._takes_parts = self._shows([parts]) and "'text'" not in self._apply([parts])
-        self._takes_system = self._shows([{"role": "system", "content": _MARK}, _USER])
-        self._takes_results = self._shows([_USER, _ASSISTANT, {"role": "tool", "content": _MARK}])
-        # A template's own call may leave the turn open for a result in its own form.
-        self._takes_calls = self._takes_results and self._shows([_USER, {**_ASSISTANT, "tool_calls": [call]}])
+        self._takes_system = self._shows([{"role": "system", "content": MARK}, USER])
+        self._takes_late_system = self._shows([USER, ASSISTANT, {"role": "system", "content": MARK}, USER])
+        self._takes_developer = self._shows([{"role": "developer", "content": MARK}, USER])
+        self._takes_results = self._shows([USER, ASSISTANT, {"role": "tool", "content": MARK}])
+        self.takes_tools = self._shows([USER], _tools_named(MARK))
+        self.any_tools = _tools_named("f") if self.takes_tools else None
+        """For probes: a tokenizer may have a second template for conversations with tools."""
+        self.reasoning_field = next(
+            (name for name in REASONING_FIELDS if self._shows([USER, {**ASSISTANT, name: MARK}])), None
+        )
+        asked = {"role": "user", "content": MARK}
+        reply = self._attempt([asked, {**ASSISTANT, "content": f"{think_block(MARK)}a"}]).partition(MARK)[2]
+        self._takes_think_block = MARK in reply and reply.count("</think>") == 1
+
+    @property
+    def takes_calls(self) -> bool:
+        """Whether it writes calls and their results in a form of its own."""
+        return self._call_layout is not None
+
+    @cached_property
+    def _call_layout(self) -> tuple[bool, str | None] | None:
+        """Whether arguments must be JSON text already, and what stands for a call's empty content."""
+        call = calling((f"{MARK}f", {"k": f"{MARK}v"}))
+        result = {"role": "tool", "name": "f", "tool_call_id": "0" * 9, "content": f"{MARK}r"}
+        for layout in ((False, ""), (False, None), (True, ""), (True, None)):
+            text = self._attempt([USER, _laid_out(call, *layout), result], self.any_tools)
+            if all(MARK + end in text for end in "fvr") and "{'k'" not in text:
+                return layout
+        return None
 
     def render(self, messages: Sequence[Message], *, prompt: bool = False, tools: Tools = None) -> str:
         """The conversation as text. With `prompt`, followed by the opening of an assistant turn."""
-        return self._apply(self._adapted(messages), prompt, tools)
+        if tools:
+            notes = [] if self.takes_tools else [list_tools(tools)]
+            notes += [] if self.takes_calls else [explain_calls("json")]
+            messages = _with_system(messages, "\n\n".join(notes))
+        return self._apply(self._adapted(messages), prompt, tools if self.takes_tools else None)
 
-    def after_reply(self, before: Sequence[Message], after: Sequence[Message]) -> str:
-        """The text from the end of an assistant's words to the start of its next, `after` being between."""
-        return self.render([*before, _MARKED_REPLY, *after], prompt=True).rpartition(_MARK)[2]
-
-    def terminators(self) -> list[str]:
-        """The special tokens that end an assistant turn, in the middle of a conversation or at its end."""
-        tails = [self.after_reply([_USER], [{**_USER, "role": role}]) for role in ("user", "tool")]
-        tails.append(self.render([_USER, _MARKED_REPLY]).rpartition(_MARK)[2])
-        return [found[1] for tail in tails if (found := self._terminator.match(tail))]
-
-    def reply_span(self, text: str, messages: Sequence[Message], index: int, tools: Tools) -> tuple[int, int]:
-        """Where assistant message `index` and its terminator stand in `text`, the rendered `messages`."""
-        marked = self.render([*messages[:index], _MARKED_REPLY, *messages[index + 1 :]], tools=tools)
-        head, mark, tail = marked.partition(_MARK)
-        if terminator := self._terminator.match(tail):
-            tail = tail[terminator.end() :]
-        if not mark or not text.endswith(tail):
-            raise ValueError(f"The chat template does not write message {index + 1} as a turn of its own.")
-        # What follows the generation prompt is the model's to write, an empty thinking block included.
-        opening = self.render(messages[:index], prompt=True, tools=tools) if index else head
-        start = opening if text.startswith(opening) else commonprefix([head, text])  # noqa: RUF071
-        return len(start), len(text) - len(tail)
-
-    def parse(self, text: str) -> list[Message]:
-        """The messages that render as `text`. A generation prompt at the end is dropped."""
-        openers = [(role, each) for role, each in self._separators[None] if text.startswith(each)]
-        if not openers:
-            raise ValueError(f"Found {text[:80]!r}, which does not start as this chat template does.")
-        role, opener = max(openers, key=lambda each: len(each[1]))
-        messages, position = [], len(opener)
-        while True:
-            following, start, end = self._next_turn(text, role, position)
-            if following is not None or start > position:
-                messages.append(_parsed(role, text[position:start]))
-            if following is None:
-                return messages
-            role, position = following, end
-
-    def _next_turn(self, text: str, role: str, position: int) -> tuple[str | None, int, int]:
-        """The next turn's role (None at the end), and where the text between the two starts and ends."""
-        found = []
-        for following, each in self._separators[role]:
-            start = text.find(each, position) if following else len(text) - len(each)
-            if start >= position and text.startswith(each, start):
-                found.append((following, start, start + len(each)))
-        return min(found, key=lambda each: (each[1], -each[2]), default=(None, len(text), len(text)))
-
-    @cached_property
-    def _separators(self) -> dict[Any, list[tuple[Any, str]]]:
-        """For each role, the roles that may follow and the text in between. None is the start or the end."""
-        turns = ["user", "assistant", "user", "assistant"]
-        probes = [turns[:1], turns, ["system", *turns]]
-        probes += [[*turns[:2], *["tool"] * count, *end] for count in (1, 2) for end in ([], ["assistant"])]
-        found: dict[Any, list[tuple[Any, str]]] = {}
-        for roles in probes:
-            messages = [{"role": role, "content": _MARK} for role in roles]
-            for prompt in (False, True)[: 1 if roles[-1] == "assistant" else 2]:
-                pieces = self.render(messages, prompt=prompt).split(_MARK)
-                for role, following, piece in zip([None, *roles], [*roles, None], pieces, strict=False):
-                    # A bare line break between a system text and the user's, say, tells no turns apart.
-                    if piece.strip() or following is None or (role is None and following == "user"):
-                        found.setdefault(role, []).append((following, piece))
-        return {role: list(dict.fromkeys(found.get(role, []))) for role in (None, "system", "tool", *turns)}
+    def require_shown(self, messages: Sequence[Message], tools: Tools, start: int = 0) -> None:
+        """Raises if the prompt after `messages` would lack one of them, from number `start` on."""
+        shape = [(each["role"], len(each.get("tool_calls", ()))) for each in messages]
+        if (key := (start, bool(tools), *shape)) in self._shown:
+            return
+        marked, expected = [], []
+        for index, (role, count) in enumerate(shape):
+            marks = [f"{MARK}{index}x{call}x" for call in range(count or 1)]
+            own = calling(*((mark, {}) for mark in marks)) if count else {"role": role, "content": marks[0]}
+            marked.append(own)
+            expected += [(index, mark) for mark in marks if index >= start]
+        text = self.render(marked, prompt=True, tools=tools)
+        for index, mark in expected:
+            if mark not in text:
+                what = "a tool call of message" if shape[index][1] else f"the {shape[index][0]} message"
+                raise ValueError(f"The chat template leaves out {what} {index + 1}.")
+        self._shown.add(key)
 
     def _adapted(self, messages: Sequence[Message]) -> list[Message]:
         adapted: list[Message] = []
         joinable = False
-        for message in messages:
+        for original in _with_call_ids(messages) if self.takes_calls else messages:
+            message = self._adapted_content(original)
             role, content = message["role"], message["content"]
-            if not isinstance(content, str) and not self._takes_parts:
-                if media := media_of(message):
-                    raise ValueError(f"Found a part of type {media[0]['type']!r}, but the model reads text.")
-                content = text_of(message)
-            message = dict(message)
-            if not self._takes_calls and (calls := message.pop("tool_calls", None)):
-                written = [write_call(**call["function"]) for call in calls]
-                content = "\n".join(filter(None, [text_of(message), *written]))
-            if role == "tool" and not self._takes_results:
+            if role == "developer" and not self._takes_developer:
+                role = "system"
+            if role == "tool" and not (self._takes_results or self.takes_calls):
                 role, content = "user", f"<tool_response>\n{text_of(message)}\n</tool_response>"
-            elif role == "system" and not self._takes_system:
-                role = "user"
-            if joinable and role == "user":  # such templates also insist that roles alternate
+            elif role == "system" and [each["role"] for each in adapted] == ["system"]:
                 content = _joined(adapted.pop()["content"], content)
-            joinable = role != message["role"]
+            elif role == "system" and not (self._takes_late_system if adapted else self._takes_system):
+                role = "user"
+            moved = role == "user" != original["role"]
+            # Templates that lack a role also insist that the others alternate.
+            if role == "user" and (joinable or moved) and adapted and adapted[-1]["role"] == "user":
+                content = _joined(adapted.pop()["content"], content)
+            joinable = moved
             adapted.append({**message, "role": role, "content": content})
         return adapted
+
+    def _adapted_content(self, message: Message) -> Message:
+        message = dict(message)
+        if not isinstance(message["content"], str) and not self._takes_parts:
+            if media := media_of(message):
+                raise ValueError(f"Found a part of type {media[0]['type']!r}, but the model reads text.")
+            message["content"] = text_of(message)
+        if message["role"] != "assistant":
+            return message
+        thought, answer = reasoning_of(message)
+        in_field = any(map(message.get, REASONING_FIELDS))
+        if thought and self.reasoning_field and (in_field or not self._takes_think_block):
+            message = without_reasoning(message) | {self.reasoning_field: thought}
+        elif in_field:
+            message = without_reasoning(message) | {"content": think_block(thought) + answer}
+        if "tool_calls" in message:
+            if self._call_layout is not None:
+                return _laid_out(message, *self._call_layout)
+            written = [write_call(**call["function"]) for call in message.pop("tool_calls")]
+            message["content"] = "\n".join(filter(None, [text_of(message), *written]))
+        return message
 
     def _apply(self, messages: list[Message], prompt: bool = False, tools: Tools = None) -> str:
         from jinja2 import TemplateError
@@ -150,11 +156,54 @@ class Template:
         except (TemplateError, TypeError) as error:
             raise ValueError(f"The chat template refuses this conversation: {error}") from error
 
-    def _shows(self, messages: list[Message]) -> bool:
+    def _attempt(self, messages: list[Message], tools: Tools = None) -> str:
         try:
-            return _MARK in self._apply(messages)
+            return self._apply(messages, tools=tools)
         except ValueError:
-            return False
+            return ""
+
+    def _shows(self, messages: list[Message], tools: Tools = None) -> bool:
+        return MARK in self._attempt(messages, tools)
+
+
+def _tools_named(name: str) -> list[dict[str, Any]]:
+    parameters = {"type": "object", "properties": {"k": {"type": "string", "description": "d"}}}
+    function = {"name": name, "description": "d", "parameters": parameters | {"required": []}}
+    return [{"type": "function", "function": function}]
+
+
+def _laid_out(message: Message, as_text: bool, empty: str | None) -> Message:
+    def function(name: str, arguments: Any) -> dict[str, Any]:
+        return {
+            "name": name,
+            "arguments": json.dumps(arguments, ensure_ascii=False) if as_text else arguments,
+        }
+
+    calls = [{**call, "function": function(**call["function"])} for call in message["tool_calls"]]
+    return {**message, "content": message["content"] or empty, "tool_calls": calls}
+
+
+def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Templates find a result's call by its id or its name, which datasets often leave out."""
+    completed, waiting = [], []
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = [{"id": f"{number:09}", **call} for number, call in enumerate(message["tool_calls"])]
+            message = {**message, "tool_calls": list(waiting)}
+        elif message["role"] == "tool" and waiting:
+            call = next((each for each in waiting if each["id"] == message.get("tool_call_id")), waiting[0])
+            waiting.remove(call)
+            message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
+        completed.append(message)
+    return completed
+
+
+def _with_system(messages: Sequence[Message], text: str) -> Sequence[Message]:
+    if not text:
+        return messages
+    if messages and messages[0]["role"] in ("system", "developer"):
+        return [{**messages[0], "content": _joined(messages[0]["content"], text)}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
 
 
 def _joined(first: Any, second: Any) -> Any:
@@ -163,13 +212,5 @@ def _joined(first: Any, second: Any) -> Any:
     return _as_parts(first) + _as_parts(second)
 
 
-def _as_parts(content: Any) -> list[dict[str, Any]]:
+def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _parsed(role: str, content: str) -> Message:
-    message: Message = {"role": role, "content": content}
-    words, calls = parse_calls(content) if role == "assistant" else (content, [])
-    if calls and not any(call.error for call in calls):
-        message.update(content=words, tool_calls=[{"name": c.name, "arguments": c.arguments} for c in calls])
-    return as_messages(message)[0]

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import SimpleQueue
 
 from torch import Tensor
@@ -21,6 +22,7 @@ class BatchingEngine(Engine):
 
     def __init__(self, engine: Engine, *, wait: float = 0.01) -> None:
         super().__init__(engine.tokenizer, engine.max_length)
+        self.chat = engine.chat
         self._engine, self._wait = engine, wait
         self._waiting: SimpleQueue[tuple[Sampling, _Request]] = SimpleQueue()
         self._busy = threading.Lock()
@@ -37,8 +39,10 @@ class BatchingEngine(Engine):
 
     def _serve_waiting(self) -> None:
         groups: dict[Sampling, list[_Request]] = {}
-        for _ in range(self._waiting.qsize()):
+        for number in range(self._waiting.qsize()):
             sampling, request = self._waiting.get()
+            # Seeds belong to one request's prompts. `seed` is then unused, and keeps it apart from others.
+            sampling = sampling if sampling.seeds is None else replace(sampling, seed=number)
             groups.setdefault(sampling, []).append(request)
         try:
             for sampling, requests in groups.items():

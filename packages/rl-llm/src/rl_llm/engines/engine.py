@@ -26,34 +26,67 @@ class Sampling:
     """How to generate. A model's own generation config is never applied."""
 
     max_new_tokens: int = 256
+    """The most tokens in a completion."""
     temperature: float = 1.0
     """0 takes the likeliest token."""
     top_k: int | None = None
+    """Samples among this many likeliest tokens."""
     top_p: float = 1.0
+    """Samples among the likeliest tokens that hold this much probability."""
     stop: tuple[int, ...] | None = None
     """Ids that end a completion and are part of it. By default the end of the assistant's turn."""
     seed: int | None = None
+    """The same seed and prompts give the same completions."""
+    min_p: float = 0.0
+    """Leaves out tokens whose probability is below this share of the likeliest one's."""
+    repetition_penalty: float = 1.0
+    """Above 1, it lowers the logits of the tokens in the prompt and in the completion so far."""
+    min_new_tokens: int = 0
+    """No stop token or stop string ends a completion before it has this many tokens."""
+    stop_strings: tuple[str, ...] = ()
+    """Texts that end a completion, with the token that completes them."""
+    seeds: tuple[int, ...] | None = None
+    """A seed for each prompt, in place of `seed`. A completion then does not depend on the other prompts."""
 
     def __post_init__(self) -> None:
+        strings = (self.stop_strings,) if isinstance(self.stop_strings, str) else tuple(self.stop_strings)
+        object.__setattr__(self, "stop_strings", strings)
         checks = {
             "max_new_tokens": (self.max_new_tokens >= 1, "at least 1"),
             "temperature": (0 <= self.temperature < math.inf, "finite and not negative"),
             "top_k": (self.top_k is None or self.top_k >= 1, "at least 1, or None"),
             "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "finite and above 0"),
+            "min_new_tokens": (0 <= self.min_new_tokens <= self.max_new_tokens, "from 0 to max_new_tokens"),
+            "stop_strings": (all(strings), "texts that are not empty"),
         }
         for name, (holds, needed) in checks.items():
             if not holds:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be {needed}.")
 
+    def _of(self, prompts: slice) -> "Sampling":
+        return self if self.seeds is None else replace(self, seeds=self.seeds[prompts])
+
+    def _ends_in_string(self, ids: list[int], tokenizer: Any) -> bool:
+        """Whether the last of `ids` completes a stop string."""
+        if not self.stop_strings or len(ids) <= self.min_new_tokens:
+            return False
+        recent = ids[-max(len(each.encode()) for each in self.stop_strings) - 1 :]
+        before, after = tokenizer.decode(recent[:-1]), tokenizer.decode(recent)
+        return any(after.count(each) > before.count(each) for each in self.stop_strings)
+
 
 @dataclass(frozen=True)
 class Completion:
+    """What an engine sampled for one prompt: `tokens`, with the stop token, and their `text` without it."""
+
     tokens: list[int]
     log_probs: list[float]
-    """Under the distribution that was sampled: after temperature, top-k and top-p. If greedy, before them."""
+    """Under the sampled distribution: after the temperature and every cut. If greedy, before them."""
     text: str
     truncated: bool
-    """Whether it reached `max_new_tokens` without a stop token."""
+    """Whether it reached `max_new_tokens` without a stop token or a stop string."""
 
 
 class Completions(list[Completion]):
@@ -69,20 +102,26 @@ class Completions(list[Completion]):
 
 
 class Engine(ABC):
-    """A language model that generates and scores. A subclass works on token ids alone."""
+    """A language model that generates and scores sequences of up to `max_length` tokens.
+
+    A subclass works on token ids alone, and `tokenizer` turns prompts into those.
+    """
 
     def __init__(self, tokenizer: Any, max_length: int | None = None) -> None:
         self.tokenizer, self.chat, self.max_length = tokenizer, Chat(tokenizer), max_length
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling | None = None) -> Completions:
-        """Repeat a prompt to sample it several times: it is computed once."""
+        """A completion of each prompt. Repeat a prompt to sample it several times: it is computed once."""
         sampling = sampling or Sampling()
         stop = tuple(self.chat.stop_ids if sampling.stop is None else sampling.stop)
         tokens = self._encode(prompts, room=sampling.max_new_tokens)
-        draws = self.generate_tokens(tokens, replace(sampling, stop=stop)) if tokens else []
-        return Completions(
-            Completion(ids, log_probs, self.chat.decode(ids), ids[-1] not in stop) for ids, log_probs in draws
-        )
+        if sampling.seeds is not None and len(sampling.seeds) != len(tokens):
+            raise ValueError(f"Found {len(tokens)} prompts and {len(sampling.seeds)} seeds.")
+        completions = Completions()
+        for ids, log_probs in self.generate_tokens(tokens, replace(sampling, stop=stop)) if tokens else []:
+            ended = ids[-1] in stop or sampling._ends_in_string(ids, self.tokenizer)
+            completions.append(Completion(ids, log_probs, self.chat.decode(ids), not ended))
+        return completions
 
     def score(
         self, prompts: Sequence[Prompt], completions: Sequence[str | Sequence[int]]
@@ -111,13 +150,16 @@ class Engine(ABC):
         """Takes every parameter, as `merged_weights(model)` gives them, and forgets cached prefixes."""
 
     @abstractmethod
-    def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]: ...
+    def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]:
+        """For each prompt, the sampled ids and their log-probabilities."""
 
     @abstractmethod
-    def score_tokens(self, sequences: list[list[int]], starts: list[int]) -> list[list[float]]: ...
+    def score_tokens(self, sequences: list[list[int]], starts: list[int]) -> list[list[float]]:
+        """The log-probabilities of each sequence's tokens, from its entry of `starts` on."""
 
     @abstractmethod
-    def next_logits(self, prompts: list[list[int]]) -> Tensor: ...
+    def next_logits(self, prompts: list[list[int]]) -> Tensor:
+        """`[prompt, vocabulary]` log-probabilities of the next token, on the CPU."""
 
     def close(self) -> None:  # noqa: B027
         """Frees what the engine holds."""

@@ -48,7 +48,9 @@ class Replicas(Engine):
             self._actors = [ray.remote(_Replica).options(**options).remote() for _ in range(count)]
             for actor in self._actors:
                 stack.callback(ray.kill, actor)
-            super().__init__(*ray.get([actor.start.remote(make_engine) for actor in self._actors])[0])
+            *own, stop_ids = ray.get([actor.start.remote(make_engine) for actor in self._actors])[0]
+            super().__init__(*own)
+            self.chat.stop_ids = stop_ids
             self._channel: WeightFiles | WeightBroadcast
             if sync == "files":
                 self._channel = WeightFiles(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
@@ -72,7 +74,8 @@ class Replicas(Engine):
         # A seed for each part, so that the result does not depend on which replica took it.
         seeds = random.Random(sampling.seed)
         calls = [
-            (prompts[part], replace(sampling, seed=seeds.getrandbits(62))) for part in self._parts(prompts)
+            (prompts[part], replace(sampling._of(part), seed=seeds.getrandbits(62)))
+            for part in self._parts(prompts)
         ]
         return [draw for draws in self._spread("generate_tokens", calls) for draw in draws]
 
@@ -125,9 +128,9 @@ def _require_room(ray: Any, count: int, options: dict[str, Any]) -> None:
 class _Replica:
     _channel: WeightFiles | WeightBroadcast
 
-    def start(self, make_engine: Callable[[], Engine]) -> tuple[Any, int | None]:
+    def start(self, make_engine: Callable[[], Engine]) -> tuple[Any, int | None, list[int]]:
         self._engine = make_engine()
-        return self._engine.tokenizer, self._engine.max_length
+        return self._engine.tokenizer, self._engine.max_length, self._engine.chat.stop_ids
 
     def read_from(self, files: WeightFiles) -> None:
         self._channel = files

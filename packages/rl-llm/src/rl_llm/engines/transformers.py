@@ -1,14 +1,17 @@
 """Generation with a transformers model. Samples share one row of the cache until they differ."""
 
 import inspect
+import math
+import random
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..conversations import Chat
 from ..log_probs import widened
 from ..masks import pad, padding_mask, position_ids
-from ..models import context_length, output_head, shares_prefixes, without_adapter_wrapper
+from ..models import body, context_length, output_head, shares_prefixes, without_adapter_wrapper
 from ..prefix_tree import common_length, micro_batches
 from ..scoring import sequence_log_probs
 from .engine import Draw, Engine, Sampling, Weights
@@ -29,15 +32,17 @@ class TransformersEngine(Engine):
             raise ValueError(f"batch_size is {batch_size}, but must be at least 1.")
         self.model, self._batch_size, self._dtype = without_adapter_wrapper(model), batch_size, autocast
         super().__init__(tokenizer, context_length(self.model))
+        self.chat = Chat(tokenizer, model=self.model)
 
     @torch.no_grad()
     def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]:
         generator = None
         if sampling.seed is not None:
             generator = torch.Generator(self.model.device).manual_seed(sampling.seed)
+        parts = [slice(start, start + self._batch_size) for start in range(0, len(prompts), self._batch_size)]
         with self._autocast():
             return [
-                draw for batch in self._batches(prompts) for draw in self._draw(batch, sampling, generator)
+                draw for part in parts for draw in self._draw(prompts[part], sampling._of(part), generator)
             ]
 
     def _draw(self, prompts: list[list[int]], sampling: Sampling, generator: Any) -> list[Draw]:
@@ -46,18 +51,31 @@ class TransformersEngine(Engine):
         live, rows = torch.arange(len(prompts), device=device), decoder.prompt_rows
         stop = torch.tensor(sampling.stop or (), dtype=torch.long, device=device)
         draws: list[Draw] = [([], []) for _ in prompts]
-        for remaining in reversed(range(sampling.max_new_tokens)):
-            log_probs = _distribution(head(decoder.hidden), sampling)
-            if sampling.temperature:
-                tokens = _sample(log_probs, rows, generator)
-            else:
+        own = [random.Random(seed) for seed in sampling.seeds or ()]
+        for step in range(sampling.max_new_tokens):
+            logits = widened(head(decoder.hidden))
+            if sampling.repetition_penalty != 1:
+                logits = _penalized(logits, decoder.history(), sampling.repetition_penalty)
+            if step < sampling.min_new_tokens:
+                logits = logits.index_fill(1, stop, -torch.inf)
+            log_probs = _distribution(logits, sampling)
+            if not sampling.temperature:
                 tokens = log_probs.argmax(-1)[rows]
+            elif own:
+                shares = [own[sample].random() for sample in live.tolist()]
+                tokens = _sample(log_probs, rows, torch.tensor(shares, dtype=torch.float64, device=device))
+            else:
+                uniform = torch.rand(len(rows), generator=generator, device=device, dtype=torch.float64)
+                tokens = _sample(log_probs, rows, uniform)
             scores = log_probs[rows, tokens]
             for sample, token, score in zip(live.tolist(), tokens.tolist(), scores.tolist(), strict=True):
                 draws[sample][0].append(token)
                 draws[sample][1].append(score)
             going = ~torch.isin(tokens, stop)
-            if not remaining or not going.any():
+            if sampling.stop_strings:
+                ended = [sampling._ends_in_string(draws[each][0], self.tokenizer) for each in live.tolist()]
+                going &= ~torch.tensor(ended, device=device)
+            if step + 1 == sampling.max_new_tokens or not going.any():
                 break
             live, size = live[going], log_probs.shape[-1]
             branches, rows = (rows * size + tokens)[going].unique(return_inverse=True)
@@ -107,13 +125,18 @@ class _Decoder:
     hidden: Tensor
 
     def __init__(self, model: Any, prompts: list[list[int]], new_tokens: int) -> None:
-        self._body, self._cache, device = model.base_model, None, model.device
+        self._body, self._cache, device = body(model), None, model.device
         # Transformers renamed this argument after the last release that vLLM accepts.
-        renamed = "cache" in inspect.signature(self._body.forward).parameters
-        self._cache_name = "cache" if renamed else "past_key_values"
+        known = inspect.signature(self._body.forward).parameters
+        self._cache_name = next(
+            (name for name in ("cache", "cache_params") if name in known), "past_key_values"
+        )
+        # A model without attention multiplies its new tokens by the mask, which must then cover only those.
+        self._attends = hasattr(model.config.get_text_config(), "num_attention_heads")
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         self.prompt_rows = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
         self._attended = torch.zeros((1, 0), dtype=torch.bool, device=device)
+        self._tokens = self._attended.long()
         shared, first = 0, prompts[0]
         # What all prompts begin with goes first, which leaves their padding in the middle.
         if len(distinct) > 1 and shares_prefixes(model, max(map(len, distinct)) + new_tokens):
@@ -131,19 +154,29 @@ class _Decoder:
             self._cache.reorder_cache(parents)
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
         self._attended = torch.cat((self._attended[parents], real), 1)
+        self._tokens = torch.cat((self._tokens[parents], tokens), 1)
         output = self._body(
             input_ids=tokens,
-            attention_mask=self._attended.long(),
+            attention_mask=(self._attended if self._attends else real).long(),
             position_ids=position_ids(self._attended)[:, -tokens.shape[1] :],
             use_cache=True,
             **{self._cache_name: self._cache},
         )
         self.hidden, self._cache = output[0][:, -1], output[self._cache_name]
 
+    def history(self) -> Tensor:
+        """Each row's tokens, with its last one in place of padding."""
+        return torch.where(self._attended, self._tokens, self._tokens[:, -1:])
+
+
+def _penalized(logits: Tensor, history: Tensor, penalty: float) -> Tensor:
+    """The repetition penalty of Keskar et al. (2019), which multiplies negative logits."""
+    seen = logits.gather(1, history)
+    return logits.scatter(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
+
 
 def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Log-probabilities after temperature, top-k and top-p, in that order."""
-    logits = widened(logits)
+    """Log-probabilities after temperature, top-k, top-p and min-p, in that order."""
     if not sampling.temperature:
         return logits.log_softmax(-1)
     logits = logits / sampling.temperature
@@ -153,14 +186,16 @@ def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
         probabilities, order = logits.softmax(-1).sort(descending=True)
         beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
         logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    if sampling.min_p:
+        least = logits.amax(-1, keepdim=True) + math.log(sampling.min_p)
+        logits = logits.masked_fill(logits < least, -torch.inf)
     return logits.log_softmax(-1)
 
 
-def _sample(log_probs: Tensor, rows: Tensor, generator: torch.Generator | None) -> Tensor:
+def _sample(log_probs: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
     """A token from each of `rows`, for one random number. `torch.multinomial` draws one for every token."""
     cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
     if not cumulative[:, -1].isfinite().all():
         raise ValueError("The model's logits are not finite, so nothing can be sampled.")
     cumulative = cumulative[rows]
-    shares = torch.rand((len(rows), 1), generator=generator, device=rows.device, dtype=torch.float64)
-    return torch.searchsorted(cumulative, shares * cumulative[:, -1:], right=True).squeeze(1)
+    return torch.searchsorted(cumulative, shares[:, None] * cumulative[:, -1:], right=True).squeeze(1)

@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..conversations import Chat
 from ..errors import require
 from ..models import load_tokenizer
 from .engine import Draw, Engine, Sampling, Weights
 
 
 class VLLMEngine(Engine):
-    """`model` is a hub name or a folder of whole weights. `options` go to `vllm.LLM`."""
+    """vLLM in this process. `model` is a hub name or a folder of whole weights.
+
+    `options` go to `vllm.LLM`, and `tokenizer` is by default the model's own.
+    """
 
     def __init__(self, model: str, tokenizer: Any = None, **options: Any) -> None:
         # Weights are handed over as tensors, which needs vLLM's core in this process.
@@ -29,16 +33,26 @@ class VLLMEngine(Engine):
             self._llm = self._vllm.LLM(model, **{"seed": 0, **options, **fixed})
         max_length = self._llm.llm_engine.model_config.max_model_len
         super().__init__(load_tokenizer(model) if tokenizer is None else tokenizer, max_length)
+        self.chat = Chat(self.tokenizer, model=model)
+        self._has_workers = (
+            options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1) > 1
+        )
 
     def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]:
         generator = None if sampling.seed is None else torch.Generator().manual_seed(sampling.seed)
         # A seed each: with one seed, the samples of a prompt would all be the same.
-        seeds = torch.randint(2**62, (len(prompts),), generator=generator).tolist()
+        seeds = sampling.seeds or torch.randint(2**62, (len(prompts),), generator=generator).tolist()
         settings = {
             "max_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or 0,
             "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "min_tokens": sampling.min_new_tokens,
+            "stop": list(sampling.stop_strings),
+            "detokenize": bool(sampling.stop_strings),
+            "skip_special_tokens": False,
             "stop_token_ids": list(sampling.stop or ()),
             "ignore_eos": True,
             "logprobs": 0,
@@ -60,6 +74,9 @@ class VLLMEngine(Engine):
         return torch.tensor([[table[token].logprob for token in range(len(table))] for table in tables])
 
     def load_weights(self, weights: Weights) -> None:
+        """Takes `merged_weights(model, as_saved=True)`: vLLM knows weights by their names in a checkpoint."""
+        if self._has_workers:  # they get the arguments pickled, which a generator cannot be
+            weights = [(name, weight.cpu()) for name, weight in weights]
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds states of the old weights.")
@@ -68,7 +85,7 @@ class VLLMEngine(Engine):
         self._llm.llm_engine.engine_core.shutdown()
 
     def _run(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> list[Any]:
-        parameters = [self._vllm.SamplingParams(detokenize=False, **each) for each in settings]
+        parameters = [self._vllm.SamplingParams(**{"detokenize": False, **each}) for each in settings]
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
         return self._llm.generate(inputs, parameters, use_tqdm=False)
 

@@ -38,6 +38,7 @@ class WeightFiles:
         return latest["version"]
 
     def send(self, weights: Weights) -> None:
+        """Writes names and tensors, as `merged_weights` gives them, as the next version."""
         version, partial = self.version + 1, self._folder / "partial"
         self._folder.mkdir(parents=True, exist_ok=True)
         save_file({name: weight.cpu().contiguous() for name, weight in weights}, partial)
@@ -59,9 +60,10 @@ class WeightFiles:
 
 
 class WeightBroadcast:
-    """A process group of its own, in which rank 0 sends one tensor at a time to all others.
+    """A process group of its own, in which `rank` 0 sends one tensor at a time to all others.
 
-    Rank 0 listens on `host` and picks the `port`, which the others need. Then every rank calls `join`.
+    Rank 0 listens on `host` and picks the `port`, which the others need. Then each of the `size` ranks calls
+    `join`. Any wait ends with an error after `timeout` seconds.
     """
 
     def __init__(self, host: str, port: int = 0, *, rank: int = 0, size: int, timeout: float = 600) -> None:
@@ -89,6 +91,7 @@ class WeightBroadcast:
             self._group = gloo(self._store, self._rank, self._size, options)
 
     def send(self, weights: Weights) -> None:
+        """From rank 0, sends names and tensors as `merged_weights` gives them."""
         for name, weight in weights:
             self._header([name, str(weight.dtype).removeprefix("torch."), weight.shape])
             self._broadcast(weight.to(self._device).contiguous())

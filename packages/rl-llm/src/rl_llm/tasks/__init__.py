@@ -1,13 +1,16 @@
 """Tasks for language models: prompts, rewards, and the playing of episodes."""
 
 from .config import TaskConfig, make_task, read_prompts
-from .episodes import Episode, play
+from .episode import Episode, Prompt
+from .episodes import play
+from .judge import Judge
 from .kl import KLController
 from .reward_model import RewardModel
-from .task import Prompt, Task
+from .task import Task
 
 __all__ = [
     "Episode",
+    "Judge",
     "KLController",
     "Prompt",
     "RewardModel",

@@ -1,51 +1,68 @@
 """Builds a task from the few strings that name it on a command line."""
 
 import difflib
-import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ..conversations.examples import prompt_in
+from ..awaiting import settled
+from ..conversations.layouts import (
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    context_in,
+    has_plain_prompt,
+    prompt_in,
+)
 from ..conversations.messages import text_of
-from ..conversations.rows import read_rows
+from ..conversations.rows import Columns, Source, read_rows
 from ..conversations.splits import hold_out
 from ..errors import located, require
 from ..tools import MCP, Browser, Python, Toolbox
-from .answers import as_number, exact, number
+from ..tools.toolbox import Instances
+from .episode import Prompt
 from .generated import arithmetic, countdown
-from .ifeval import detectors, ifeval, instructions
-from .math_answers import math, verifier
-from .reward_model import RewardModel
-from .rewards import load_function
-from .task import RETHINK_PROMPT, Prompt, Task
+from .ifeval import ifeval
+from .math_answers import math
+from .named_rewards import CHOICES, check_built_in, make_rewards
+from .task import RETHINK_PROMPT, Task
+from .user_code import Loader, with_options
 
 _GSM8K = "hub:openai/gsm8k:main"
 _GSM8K_REQUEST = "\n\nReason step by step, and end with a line of the form: #### NUMBER"
-_REWARDS: dict[str, Callable[..., float]] = {"exact": exact, "number": number, "math": math, "ifeval": ifeval}
-_Reader = Callable[[str], list[Prompt]]
+_Reader = Callable[[Any], list[Prompt]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskConfig:
-    """What to train on and how replies are rewarded."""
+    """What to train on and how replies are rewarded, for `make_task`.
 
-    task: str = "arithmetic"
+    In place of a name, `task` and `held_out_file` take a `datasets.Dataset` or a list of rows, and `reward`,
+    `tools` and `environment` take the functions and classes themselves.
+    """
+
+    task: Any = "arithmetic"
     """arithmetic, countdown, gsm8k, ifeval, a file of prompts, hub:OWNER/NAME, env:ID or env:file.py:make."""
     task_options: dict[str, Any] = field(default_factory=dict)
     """Options of a built-in task, or arguments of an env."""
-    reward: str | None = None
-    """file.py:function, module:function, exact, number, math, ifeval or model:FOLDER."""
+    environment: Any = None
+    """An env for the task's rows, as file.py:make or a Gymnasium id. Each reset gets its row."""
+    reward: Any = None
+    """Any of file.py:function, module:function, exact, number, math, ifeval, model:NAME, judge:URL."""
+    reward_weights: tuple[float, ...] | None = None
+    """A weight for each reward; by default all are 1."""
+    reward_style: Literal["native", "trl"] = "native"
+    """With trl, reward functions get the arguments that TRL gives them."""
     reward_options: dict[str, Any] = field(default_factory=dict)
-    """Fixed arguments of the reward function; device and batch_size for a reward model."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """The file's name for each column that it names differently: {"prompt": "query"}."""
+    """Fixed arguments for the rewards that take them, or under a reward's name for that one alone."""
+    columns: dict[str, str | None] = field(default_factory=dict)
+    """The file's name for a column that it names differently, or null to ignore one: {prompt: query}."""
     held_out: int = 200
     """Prompts kept out of training to measure on; at most a fifth of all."""
-    held_out_file: str | None = None
+    held_out_file: Any = None
     """A file or hub dataset to measure on instead."""
     system_prompt: str | None = None
     """Put before every prompt, in place of the chat template's default."""
@@ -55,44 +72,66 @@ class TaskConfig:
     """The reward of a reply that needs no other try."""
     rethink_prompt: str = RETHINK_PROMPT
     """What the model is told after a wrong reply."""
-    tools: tuple[str, ...] = ()
-    """Any of python, browser:HOST[,HOST], mcp:COMMAND, mcp:URL and file.py:function."""
+    tools: tuple[Any, ...] = ()
+    """Any of python, browser:HOST[,HOST], mcp:COMMAND, mcp:URL, file.py:function and file.py:Class."""
     tool_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Options for python, browser or mcp: {"python": {"timeout": 5}}."""
     tool_format: str = "json"
-    """The form of call that the model is shown: json or xml."""
+    """auto is the model's own way to list and call tools; json and xml show that form in a system prompt."""
     max_turns: int = 8
     """The most replies in an episode."""
+    concurrency: int = 64
+    """The most episodes whose env or tools run at one time."""
 
 
 def make_task(config: TaskConfig | str, **options: Any) -> Task:
     """The task that `config` names. `options` are added to its `task_options`."""
-    config = TaskConfig(task=config) if isinstance(config, str) else config
-    options = {**config.task_options, **options}
-    parts = _named(config, options)
-    reward = _reward(config, parts)
+    config, load = TaskConfig(task=config) if isinstance(config, str) else config, Loader()
+    parts = _named(config, {**config.task_options, **options}, load)
+    rewards = make_rewards(
+        parts.reward if config.reward is None else config.reward, config.reward_options, load
+    )
+    given = [*config.tools, *parts.tools]
+    if not (rewards or parts.env or given):
+        raise ValueError(
+            f"{config.task if isinstance(config.task, str) else 'The task'} needs a reward: {CHOICES}."
+        )
     train, held_out = _split(parts, config)
-    names = ("system_prompt", "rethink", "rethink_below", "rethink_prompt", "max_turns")
-    task = Task(train, held_out, reward, parts.env, **{name: getattr(config, name) for name in names})
-    _check_built_in(reward, [*train, *held_out])
-    if unknown := set(config.tool_options) - {name.partition(":")[0] for name in config.tools}:
+    kinds = [each.partition(":")[0] for each in given if isinstance(each, str)]
+    if unknown := set(config.tool_options) - set(kinds):
         raise ValueError(f"Found tool_options for {sorted(unknown)}, but the tools are {list(config.tools)}.")
-    if config.tools:  # last, as nothing would stop their servers if a check above failed
-        task.tools = Toolbox([_tool(name, config.tool_options) for name in config.tools], config.tool_format)
+    names = ["system_prompt", "rethink", "rethink_below", "rethink_prompt", "max_turns", "concurrency"]
+    settings = {name: getattr(config, name) for name in (*names, "reward_weights", "reward_style")}
+    with ExitStack() as stack:  # stops the tools' servers if a check fails
+        if given:
+            tools = [_tool(each, config.tool_options, load) for each in given]
+            settings["tools"] = stack.enter_context(Toolbox(tools, config.tool_format))
+        task = Task(
+            train, held_out, rewards[0] if len(rewards) == 1 else rewards or None, parts.env, **settings
+        )
+        check_built_in(rewards, [*train, *held_out])
+        stack.pop_all()
     return task
 
 
-def read_prompts(source: str, columns: Mapping[str, str] | None = None) -> list[Prompt]:
-    """The prompts of a file or hub dataset. A reply at the end of one becomes its `solution`."""
+def read_prompts(source: Source, columns: Columns = None, *, optional: bool = False) -> list[Prompt]:
+    """The prompts of a file, `hub:OWNER/NAME`, a `datasets.Dataset` or a list of rows.
+
+    `columns` gives the source's own name for a column. A reply at the end of a prompt becomes its `solution`.
+    With `optional`, a row may leave its prompt to an env, and gets a `seed` if it has none.
+    """
     prompts = []
-    for row in read_rows(source, columns):
+    for number, row in enumerate(read_rows(source, columns)):
         with located(row.origin):
-            messages, data = prompt_in(row), row.data
-            if messages[-1]["role"] == "assistant":
+            messages, data = [], {"seed": number, **row.data} if optional else row.data
+            if not optional or row.find(*PROMPT_COLUMNS, *CONVERSATION_COLUMNS):
+                messages = prompt_in(row)
+            if messages and messages[-1]["role"] == "assistant":
                 data = {"solution": text_of(messages.pop()), **data}
-            if not any(message["role"] == "user" for message in messages):
+            if not optional and not any(message["role"] == "user" for message in messages):
                 raise ValueError("The prompt has no user message.")
-        prompts.append(Prompt(messages, data, row.origin))
+            own = vars(context_in(row))
+        prompts.append(Prompt(messages, data, row.origin, plain=has_plain_prompt(row), **own))
     return prompts
 
 
@@ -105,16 +144,29 @@ class _Parts:
     """The source of a published test split."""
     read: _Reader | None = None
     """How to read further prompts, if this task changes them."""
+    tools: tuple[Any, ...] = ()
 
 
-def _named(config: TaskConfig, options: dict[str, Any]) -> _Parts:
-    name, read = config.task, partial(read_prompts, columns=config.columns)
-    if name.startswith("env:"):
-        return _env(name, **options)
-    if name.startswith("hub:") or Path(name).suffix:
-        if options:
+def _named(config: TaskConfig, options: dict[str, Any], load: Loader) -> _Parts:
+    name, has_env = config.task, config.environment is not None
+    read = partial(read_prompts, columns=config.columns, optional=has_env)
+    if isinstance(name, str) and name.startswith("env:"):
+        if has_env:
+            raise ValueError(f"The task {name} is an env already. With environment, the task names its rows.")
+        seeds = range(options.pop("seeds", 10_000))
+        prompts = [Prompt([], {"seed": seed, "group": seed}, f"{name}, seed {seed}") for seed in seeds]
+        return _with_env(_Parts(prompts), name.removeprefix("env:"), options, load)
+    if not isinstance(name, str) or name.startswith("hub:") or Path(name).suffix:
+        if options and not has_env:
             raise ValueError(f"Found the task options {list(options)}, but a file of prompts takes none.")
-        return _Parts(read(name))
+        parts = _Parts(read(name), read=read)
+    else:
+        parts, options = _built_in(name, options, read), {}
+        parts.read = parts.read or read
+    return _with_env(parts, config.environment, options, load) if has_env else parts
+
+
+def _built_in(name: str, options: dict[str, Any], read: _Reader) -> _Parts:
     makers: dict[str, Callable[..., Any]] = {
         "arithmetic": arithmetic,
         "countdown": countdown,
@@ -124,16 +176,8 @@ def _named(config: TaskConfig, options: dict[str, Any]) -> _Parts:
     if name not in makers:
         nearest = ", ".join(difflib.get_close_matches(name, makers, n=len(makers), cutoff=0))
         raise ValueError(f"Found the task {name!r}, but need {nearest}, a file, hub:NAME or env:NAME.")
-    made = _with_options(makers[name], options, f"The task {name}")()
+    made = with_options(makers[name], options, f"The task {name}")()
     return made if isinstance(made, _Parts) else _Parts(*made)
-
-
-def _with_options(function: Callable[..., Any], options: Mapping[str, Any], what: str) -> Callable[..., Any]:
-    known = inspect.signature(function).parameters
-    unknown = [option for option in options if option not in known]
-    if unknown and not any(each.kind == each.VAR_KEYWORD for each in known.values()):
-        raise ValueError(f"{what} has no option {unknown[0]!r}. It takes {', '.join(known)}.")
-    return partial(function, **options)
 
 
 def _gsm8k(read: _Reader, source: str = _GSM8K, request: str = _GSM8K_REQUEST) -> _Parts:
@@ -150,28 +194,27 @@ def _gsm8k(read: _Reader, source: str = _GSM8K, request: str = _GSM8K_REQUEST) -
     )
 
 
-def _env(name: str, /, seeds: int = 10_000, **arguments: Any) -> _Parts:
-    target = name.removeprefix("env:")
-    make = load_function(target) if ":" in target else partial(require("gymnasium").make, target)
-    prompts = [Prompt([], {"seed": seed, "group": seed}, f"{name}, seed {seed}") for seed in range(seeds)]
-    return _Parts(prompts, env=partial(make, **arguments))
+def _with_env(parts: _Parts, target: Any, arguments: dict[str, Any], load: Loader) -> _Parts:
+    if isinstance(target, str) and ":" not in target:
+        return replace(parts, env=partial(require("gymnasium").make, target, **arguments))
+    make = partial(load(target) if isinstance(target, str) else target, **arguments)
+    # As in TRL, the methods of an environment without `step` are the model's tools.
+    if (parts.read or isinstance(make.func, type)) and not _has_step(make):
+        return replace(parts, tools=(Instances(make),))
+    return replace(parts, env=make)
 
 
-def _reward(config: TaskConfig, parts: _Parts) -> Callable[..., Any] | None:
-    name, options, reward = config.reward, config.reward_options, parts.reward
-    choices = f"file.py:function, model:FOLDER or one of {', '.join(_REWARDS)}"
-    if name is not None:
-        if name.startswith("model:"):
-            return _with_options(RewardModel, options, "A reward model")(name.removeprefix("model:"))
-        if name not in _REWARDS and ":" not in name:
-            raise ValueError(f"Found the reward {name!r}, but need {choices}.")
-        reward = _REWARDS.get(name) or load_function(name)
-    if reward is None and parts.env is None:
-        raise ValueError(f"{config.task} needs a reward: {choices}.")
-    return reward and _with_options(reward, options, "The reward function")
+def _has_step(make: partial[Any]) -> bool:
+    if isinstance(make.func, type):
+        return hasattr(make.func, "step")
+    env = settled(make())
+    settled(getattr(env, "close", lambda: None)())
+    return hasattr(env, "step")
 
 
-def _tool(name: str, options: Mapping[str, Mapping[str, Any]]) -> Any:
+def _tool(name: Any, options: Mapping[str, Mapping[str, Any]], load: Loader) -> Any:
+    if not isinstance(name, str):
+        return name
     kind, _, rest = name.partition(":")
     sources: dict[str, tuple[Callable[..., Any], list[Any]]] = {
         "python": (Python, []),
@@ -180,40 +223,31 @@ def _tool(name: str, options: Mapping[str, Mapping[str, Any]]) -> Any:
     }
     if kind in sources:
         source, arguments = sources[kind]
-        return _with_options(source, options.get(kind, {}), f"The tool {kind}")(*arguments)
+        return with_options(source, options.get(kind, {}), f"The tool {kind}")(*arguments)
     if not rest:
         raise ValueError(
             f"Found the tool {name!r}, but need python, browser:HOST, mcp:SERVER or file.py:function."
         )
-    return load_function(name)
+    return load(name)
 
 
 def _split(parts: _Parts, config: TaskConfig) -> tuple[list[Prompt], list[Prompt]]:
     def key(prompt: Prompt) -> str:
-        return repr(prompt.data.get("group", prompt.messages))
+        return repr(prompt.data.get("group", _identity(prompt, config)))
 
     if config.held_out < 0:
         raise ValueError(f"Found held_out={config.held_out}, but it cannot be negative.")
-    if (source := config.held_out_file or parts.test) is None:
+    if (source := parts.test if config.held_out_file is None else config.held_out_file) is None:
         return hold_out(parts.prompts, min(config.held_out, len(parts.prompts) // 5), key=key)
     test = parts.read(source) if parts.read else read_prompts(source, config.columns)
-    seen = {repr(prompt.messages) for prompt in test}
-    train = [prompt for prompt in parts.prompts if repr(prompt.messages) not in seen]
-    return train, test if config.held_out_file else test[: config.held_out]
+    seen = {repr(_identity(prompt, config)) for prompt in test}
+    train = [prompt for prompt in parts.prompts if repr(_identity(prompt, config)) not in seen]
+    return train, test[: config.held_out] if config.held_out_file is None else test
 
 
-def _check_built_in(bound: Any, prompts: list[Prompt]) -> None:
-    """Finds now what would otherwise leave episodes without a reward later: a bad row, a missing package."""
-    reward = getattr(bound, "func", None)
-    if reward is number:
-        bound("", 0)
-    if reward is math:
-        verifier()
-    if reward is ifeval:
-        detectors()
-    for prompt in prompts:
-        with located(prompt.origin):
-            if reward is number:
-                as_number(prompt.data["answer"])
-            if reward is ifeval:
-                instructions(prompt.data["instruction_id_list"], prompt.data["kwargs"])
+def _identity(prompt: Prompt, config: TaskConfig) -> Any:
+    """Rows for an env may share their prompt, and differ in what the env reads."""
+    if config.environment is None:
+        return prompt.messages
+    columns = {name: value for name, value in prompt.data.items() if name != "seed"}
+    return columns or prompt.data

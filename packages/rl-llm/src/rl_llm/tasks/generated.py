@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from .answers import final_answer, number
-from .task import Prompt
+from .episode import Prompt
 
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,

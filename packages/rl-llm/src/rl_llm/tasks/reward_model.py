@@ -12,13 +12,19 @@ from ..errors import require
 class RewardModel:
     """Scores conversations with a transformers or peft model of one label, by hub name or folder.
 
-    It reads them through its own tokenizer and template, which need not be the policy's.
+    `name` may also be a loaded model. It reads conversations through its own tokenizer and template, which
+    need not be the policy's, `batch_size` at a time on `device`.
     """
 
-    def __init__(self, name: str, device: str = "cpu", batch_size: int = 16) -> None:
+    def __init__(self, name: Any, device: str = "cpu", batch_size: int = 16) -> None:
         transformers = require("transformers")
         loader = transformers.AutoModelForSequenceClassification
-        if Path(name, "adapter_config.json").exists():
+        if hasattr(name, "name_or_path"):
+            self.model: Any = name
+            name, device = self.model.name_or_path, self.model.device
+            if self.model.can_generate() or self.model.config.num_labels != 1:
+                raise ValueError(f"{name} is not a reward model: it needs a trained head with one output.")
+        elif Path(name, "adapter_config.json").exists():
             peft = require("peft").AutoPeftModelForSequenceClassification
             self.model = peft.from_pretrained(name, num_labels=1)
         else:
@@ -26,7 +32,8 @@ class RewardModel:
             if info["missing_keys"] or self.model.config.num_labels != 1:
                 raise ValueError(f"{name} is not a reward model: it needs a trained head with one output.")
         self.model.to(device).eval()
-        self.chat, self.batch_size = Chat(transformers.AutoTokenizer.from_pretrained(name)), batch_size
+        self.chat = Chat(transformers.AutoTokenizer.from_pretrained(name), model=self.model)
+        self.batch_size = batch_size
 
     @torch.no_grad()
     def __call__(self, completions: list[str], messages: list[list[Message]]) -> list[float]:

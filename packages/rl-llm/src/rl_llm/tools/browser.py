@@ -48,6 +48,7 @@ class Browser:
 
     `hosts` holds names such as "example.org", "*.example.org" or "127.0.0.1:8000". Each episode has its own
     page and cookies. `executable` defaults to the Chromium on PATH, and else to Playwright's own.
+    An action may take `timeout` seconds.
     """
 
     def __init__(self, hosts: Sequence[str], *, timeout: float = 20.0, executable: str | None = None) -> None:

@@ -157,7 +157,7 @@ class Interpreter:
 
 
 def _bubblewrap(scratch: str, home: str) -> list[str]:
-    # No --die-with-parent: it follows the thread that started the process, and tool threads last one turn.
+    # No --die-with-parent: it follows the thread that started the process, and tool threads are short-lived.
     command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--cap-drop", "ALL"]
     for path in (*_SYSTEM_PATHS, sys.base_prefix, sys.prefix):
         command += ["--ro-bind-try", path, path]

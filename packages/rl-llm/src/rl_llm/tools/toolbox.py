@@ -1,14 +1,19 @@
 """The registry of tools, and the answering of a model's calls."""
 
+import ast
+import inspect
 import json
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, runtime_checkable
 
-from ..conversations.calls import CALL_EXAMPLES, ToolCall, parse_calls
+from ..awaiting import settled
+from ..conversations.calls import CALL_EXAMPLES, ToolCall, explain_calls, list_tools, parse_calls
 from ..conversations.messages import Message
 from ..errors import require
+
+_HOOKS = ("reset", "get_reward", "close")
 
 
 class ToolError(Exception):
@@ -17,7 +22,10 @@ class ToolError(Exception):
 
 @dataclass(frozen=True)
 class Tool:
-    """A function that a model may call. `parameters` is the JSON schema of its keyword arguments."""
+    """A `function`, plain or async, that a model may call by `name`.
+
+    `description` is shown to the model, and `parameters` is the JSON schema of the keyword arguments.
+    """
 
     name: str
     description: str
@@ -26,7 +34,7 @@ class Tool:
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Self:
-        """A function with type hints and a docstring that has an `Args:` section."""
+        """The tool for a function with type hints and a docstring that has an `Args:` section."""
         schemas = require("transformers.utils.chat_template_utils", "transformers")
         try:
             schema = schemas.get_json_schema(function)["function"]
@@ -56,15 +64,29 @@ class ToolSource(Protocol):
     once before, and `close` once after, also if `start` failed.
     """
 
-    def start(self) -> None: ...
-    def open(self, stack: ExitStack) -> Sequence[Tool]: ...
-    def close(self) -> None: ...
+    def start(self) -> None:
+        """Starts what all episodes share."""
+
+    def open(self, stack: ExitStack) -> Sequence[Tool]:
+        """The tools of one episode."""
+
+    def close(self) -> None:
+        """Stops what `start` started."""
+
+
+@dataclass(frozen=True)
+class Instances:
+    """Makes an object for each episode, whose public methods are tools."""
+
+    make: Callable[[], Any]
 
 
 class Toolbox:
-    """Functions, `Tool`s and sources of tools (`Python`, `MCP`, `Browser`), by name.
+    """Functions, `Tool`s, classes and sources of tools (`Python`, `MCP`, `Browser`), by name.
 
-    `format` is the form of call that the model is shown; both are understood. A reply may make
+    A class is instantiated for each episode, and its public methods are tools that share that state.
+    With the `format` "auto", the chat template lists the tools and the model calls them in its own form.
+    With "json" or "xml" a system prompt does, and shows that form; both are understood. A reply may make
     `max_calls` calls, and each result is cut to `max_output` characters.
     """
 
@@ -75,14 +97,14 @@ class Toolbox:
         max_calls: int = 8,
         max_output: int = 4000,
     ) -> None:
-        if format not in CALL_EXAMPLES:
-            raise ValueError(f"Found the tool format {format!r}, but need json or xml.")
+        if format not in ("auto", *CALL_EXAMPLES):
+            raise ValueError(f"Found the tool format {format!r}, but need auto, json or xml.")
         require("jsonschema")
         self.format, self.max_calls, self.max_output = format, max_calls, max_output
-        self._entries = [each if isinstance(each, Tool | ToolSource) else Tool.of(each) for each in tools]
+        self._entries = [_entry(each) for each in tools]
         with ExitStack() as stack:
             for entry in self._entries:
-                if not isinstance(entry, Tool):
+                if not isinstance(entry, Tool | Instances):
                     stack.callback(entry.close)
                     entry.start()
             with self.session() as session:
@@ -90,15 +112,12 @@ class Toolbox:
                     {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
                     for tool in session.tools.values()
                 ]
+                self._kinds = [type(each) for each in session._instances]
             self._sources = stack.pop_all()
 
     def instructions(self) -> str:
         """The part of a system prompt that lists the tools and shows how to call one."""
-        listed = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in self.schemas)
-        return (
-            f"You can call these tools:\n<tools>\n{listed}\n</tools>\n\n"
-            f"To call one, write this and end your turn:\n{CALL_EXAMPLES[self.format]}"
-        )
+        return f"{list_tools(self.schemas)}\n\n{explain_calls('xml' if self.format == 'xml' else 'json')}"
 
     def session(self) -> "Session":
         """The tools of one episode, which shares no interpreter or page with another. Close it after."""
@@ -115,24 +134,49 @@ class Toolbox:
         self.close()
 
 
-class Session(ExitStack):
-    """One episode's tools."""
+def _entry(given: Any) -> Tool | ToolSource | Instances:
+    if inspect.isclass(given):
+        return Instances(given)
+    return given if isinstance(given, Tool | ToolSource | Instances) else Tool.of(given)
 
-    def __init__(self, toolbox: Toolbox, entries: Sequence[Tool | ToolSource]) -> None:
+
+class Session(ExitStack):
+    """One episode's `tools` by name, opened from the `entries` of a `toolbox`. `Toolbox.session` makes it."""
+
+    def __init__(self, toolbox: Toolbox, entries: Sequence[Tool | ToolSource | Instances]) -> None:
         super().__init__()
         self._toolbox = toolbox
+        self._example = CALL_EXAMPLES.get(toolbox.format, CALL_EXAMPLES["json"])
+        self._instances: list[Any] = []
         self.tools: dict[str, Tool] = {}
-        for entry in entries:
-            for tool in [entry] if isinstance(entry, Tool) else entry.open(self):
+        with ExitStack() as undo:
+            undo.push(self)
+            for tool in (tool for entry in entries for tool in self._opened(entry)):
                 if self.tools.setdefault(tool.name, tool) is not tool:
                     raise ValueError(f"Two tools are named {tool.name!r}.")
+            undo.pop_all()
 
-    def respond(self, reply: str) -> list[Message]:
-        """A tool message for each call in `reply`, in order. Whatever goes wrong is said in the message."""
-        calls, limit = parse_calls(reply)[1], self._toolbox.max_calls
+    def respond(self, reply: str | Sequence[ToolCall]) -> list[Message]:
+        """A tool message for each call, in order. Whatever goes wrong is said in the message.
+
+        `reply` is text with calls in the JSON or XML form, or the calls that `Chat.calls` found.
+        """
+        calls, limit = (
+            parse_calls(reply)[1] if isinstance(reply, str) else list(reply),
+            self._toolbox.max_calls,
+        )
         if len(calls) > limit:
             calls[limit:] = [ToolCall(error=f"Only the first {limit} calls of a reply are run.")]
         return [{"role": "tool", "name": call.name, "content": self._result(call)} for call in calls]
+
+    def _opened(self, entry: Tool | ToolSource | Instances) -> Sequence[Tool]:
+        if not isinstance(entry, Instances):
+            return [entry] if isinstance(entry, Tool) else entry.open(self)
+        self._instances.append(instance := settled(entry.make()))
+        if hasattr(instance, "close"):
+            self.callback(lambda: settled(instance.close()))
+        methods = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
+        return [Tool.of(getattr(instance, name)) for name in methods if name[0] != "_" and name not in _HOOKS]
 
     def _result(self, call: ToolCall) -> str:
         try:
@@ -151,7 +195,7 @@ class Session(ExitStack):
         import referencing
 
         if call.error:
-            raise ToolError(f"{call.error} Write a call like this:\n{CALL_EXAMPLES[self._toolbox.format]}")
+            raise ToolError(f"{call.error} Write a call like this:\n{self._example}")
         if (tool := self.tools.get(call.name)) is None:
             raise ToolError(f"There is no tool {call.name!r}. The tools are {', '.join(self.tools)}.")
         # An empty registry, or a schema's remote $ref would be fetched.
@@ -160,7 +204,7 @@ class Session(ExitStack):
         if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
             place = "".join(f", {each}" for each in error.absolute_path)
             raise ToolError(f"Wrong arguments for {call.name}{place}: {error.message}.")
-        return tool.function(**arguments)
+        return settled(tool.function(**arguments))
 
 
 def _typed(arguments: dict[str, str], parameters: dict[str, Any], validator: Any) -> dict[str, Any]:
@@ -171,5 +215,7 @@ def _typed(arguments: dict[str, str], parameters: dict[str, Any], validator: Any
             try:
                 typed[name] = json.loads(arguments[name])
             except ValueError:
-                continue  # validation says what was expected
+                # Some templates write Python's spelling. Otherwise, validation says what was expected.
+                with suppress(ValueError, SyntaxError):
+                    typed[name] = ast.literal_eval(arguments[name].strip())
     return typed

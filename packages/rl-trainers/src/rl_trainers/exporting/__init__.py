@@ -32,10 +32,7 @@ def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any
     kind = FORMATS[file_kind(out, FORMATS)]
     name = str(settings.read_settings(RunFolder.open(run).config).get("algorithm"))
     if not issubclass(registry.find(name), Agent):
-        raise RunError(
-            f"{name} acts in no env, so it has no policy to export. "
-            "A language model's run folder already holds the model in Hugging Face's format."
-        )
+        raise RunError(f"{name} acts in no env, so it has no policy to export.")
     trainer = Trainer.load(run, device="cpu", checkpoint=checkpoint)
     agent: Any = trainer.algorithm
     policy, atari = trainer.policy(), agent.config.preprocess == "atari"

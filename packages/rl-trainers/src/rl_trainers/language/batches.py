@@ -18,8 +18,9 @@ Item = TypeVar("Item")
 def as_batch(sequences: Sequence[Encoded]) -> TensorDict:
     """`tokens` and `mask`, padded on the right, and `reward`, which is 0 where `rewarded` is false."""
     return TensorDict(
-        tokens=pad([each.tokens for each in sequences]),
-        mask=pad([each.mask for each in sequences], torch.bool),
+        # An episode that could not start has no tokens, and a batch may hold only such.
+        tokens=pad([each.tokens or [0] for each in sequences]),
+        mask=pad([each.mask or [False] for each in sequences], torch.bool),
         reward=torch.tensor([each.reward or 0.0 for each in sequences]),
         rewarded=torch.tensor([each.reward is not None for each in sequences]),
         batch_size=len(sequences),

@@ -25,6 +25,10 @@ class DPOConfig(OfflineConfig):
     label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
     """The chance that a preference in the data is wrong."""
 
+    @property
+    def has_reference(self) -> bool:
+        return True
+
 
 class DPO(Offline):
     Config = DPOConfig

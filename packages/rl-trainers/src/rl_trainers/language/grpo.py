@@ -8,11 +8,10 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 
 from rl_llm import PolicyLoss
-from rl_llm.losses import Average, Estimator
 from rl_objectives.losses import LossOutput
 
 from ..algorithm import Metrics
-from ..config import NonNegative
+from ..config import Count, NonNegative
 from .batches import total
 from .online import PolicyGradient, PolicyGradientConfig, engine_gap
 
@@ -25,17 +24,21 @@ class GRPOConfig(PolicyGradientConfig):
     """How far the probability ratio may fall below 1."""
     clip_high: NonNegative | None = None
     """How far it may rise above 1."""
-    average: Average | None = None
+    average: Literal["token", "sequence", "constant"] | None = None
     """Average the loss over each token, each sequence, or a constant max_new_tokens for each sequence."""
     scale_advantages: bool | None = None
     """Divide advantages by their group's standard deviation."""
-    kl_estimator: Estimator = "k3"
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """Which of Schulman's estimators the KL penalty uses."""
     skip_no_signal: bool = True
     """Skip episodes of advantage 0 when there is no KL penalty. The gradient is the same."""
+    resample_rounds: Count | None = None
+    """How often in a step new prompts replace groups whose rewards are all equal; by default 3 for dapo."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.resample_rounds is None:
+            object.__setattr__(self, "resample_rounds", 3 if self.loss == "dapo" else 0)
         if self.samples < 2:
             raise ValueError("grpo compares the samples of a prompt, so samples must be at least 2.")
 

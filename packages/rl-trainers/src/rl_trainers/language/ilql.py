@@ -14,10 +14,17 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_llm import ActionValueHead, ValueHead, ilql_loss, predicting_states, sft_loss
-from rl_llm.log_probs import token_log_probs
-from rl_llm.masks import last_token, spread
-from rl_llm.models import output_head
+from rl_llm import (
+    ActionValueHead,
+    ValueHead,
+    ilql_loss,
+    last_token,
+    output_head,
+    predicting_states,
+    sft_loss,
+    spread,
+    token_log_probs,
+)
 from rl_objectives.losses import LossOutput
 from rl_objectives.nn import Target
 
@@ -25,12 +32,14 @@ from ..algorithm import Metrics
 from ..config import Fraction, NonNegative, Positive
 from ..errors import RunError
 from .batches import total
-from .offline import Example, Offline, OfflineConfig
+from .examples import Example
+from .objects import OrObject
+from .offline import Offline, OfflineConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class ILQLConfig(OfflineConfig):
-    dataset: str = field()
+    dataset: Annotated[str, OrObject] = field()
     """Replies with a `reward` column: a JSONL, CSV or Parquet file, or hub:OWNER/NAME."""
     beta: NonNegative = 8.0
     """How strongly values move the logits; 0 is behaviour cloning. The default suits rewards from 0 to 1."""
@@ -62,8 +71,8 @@ class ILQL(Offline):
     def _embeddings(self) -> Tensor:
         return self.model.get_output_embeddings().weight.detach()
 
-    def read(self, source: str) -> list[Example]:
-        examples = super().read(source)
+    def read(self, setting: str) -> list[Example]:
+        examples, source = super().read(setting), getattr(self.config, setting)
         for number, (example,) in enumerate(examples, 1):
             if example.reward is None:
                 raise RunError(f"{source}: example {number} has no finite `reward`, which ilql needs.")

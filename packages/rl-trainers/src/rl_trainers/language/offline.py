@@ -1,50 +1,59 @@
 """Algorithms that learn from fixed examples: a file's, or a task's solutions."""
 
-import random
+import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import field, fields
-from functools import lru_cache
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_llm.conversations import Encoded, read_demonstrations, read_preferences
-from rl_llm.conversations.splits import hold_out
+from rl_llm.conversations import hold_out, read_demonstrations, read_preferences
+from rl_llm.engines import Sampling
 from rl_llm.tasks import Prompt, Task, TaskConfig
 
-from ..config import Count, Size
+from ..config import Count, Positive, Size
 from ..errors import RunError, explained
-from ..state_file import load_state, save_state
-from .batches import as_batch, own_share
-from .learner import LanguageAlgorithm, LanguageConfig
+from .batches import as_batch
+from .config import LanguageConfig
+from .examples import Example, Examples, fitted, packed
+from .learner import LanguageAlgorithm
+from .objects import OrObject, OrObjects, unlabelled
 from .playing import Player
 
-Example = Sequence[Encoded]
-"""One demonstration, or a chosen and a rejected sequence."""
-_STATE = "examples.safetensors"
+_BLOCK_LENGTH = 1024
+"""Of a pack or a piece of raw text, without a max_length: a model's whole context is rarely wanted."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineConfig(LanguageConfig):
-    dataset: str | None = None
-    """The examples: a JSONL, CSV or Parquet file, or hub:OWNER/NAME."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """The file's name for each column that it names differently, such as '{prompt: query}'."""
+    dataset: Annotated[str | None, OrObject] = None
+    """The examples: a JSONL, CSV, Parquet or text file, or hub:OWNER/NAME; from Python, also rows."""
+    columns: dict[str, str | None] = field(default_factory=dict)
+    """The file's name for each column that it names differently, or null to ignore one: '{prompt: query}'."""
+    epochs: Positive | None = None
+    """Passes over the examples, in place of steps. The run's config.yaml gets the steps that they come to."""
+    overlong: Literal["error", "cut", "skip"] = "error"
+    """What becomes of a row of more than max_length tokens: it stops the run, is cut, or is skipped."""
     held_out: Count = 200
     """Examples kept out of training to measure on; at most a fifth of all."""
-    held_out_file: str | None = None
+    held_out_file: Annotated[str | None, OrObject] = None
     """Examples to measure on instead."""
-    task: str | None = None
+    task: Annotated[str | None, OrObject] = None
     """A task, as for grpo, to measure the reward on. Without --dataset, its solutions are the data."""
     task_options: dict[str, Any] = field(default_factory=dict)
     """The options of that task."""
-    reward: str | None = None
-    """Its reward, if it is a file of prompts."""
+    reward: Annotated[str | tuple[str, ...] | None, OrObjects] = None
+    """Its rewards, if it is a file of prompts."""
+    reward_weights: tuple[float, ...] | None = None
+    """A weight for each of those."""
+    reward_style: Literal["native", "trl"] = "native"
+    """With trl, they get the arguments that TRL gives them."""
+    reward_options: dict[str, Any] = field(default_factory=dict)
+    """Their fixed arguments."""
     max_new_tokens: Size = 256
     """The most tokens in a reply to it."""
 
@@ -54,6 +63,8 @@ class OfflineConfig(LanguageConfig):
             raise ValueError(
                 "Name the examples with --dataset FILE, or a task that has solutions with --task."
             )
+        if self.epochs is not None and self.steps != LanguageConfig.steps:
+            raise ValueError("epochs and steps are two ways to say how long to train. Give one.")
 
 
 class Offline(LanguageAlgorithm):
@@ -62,20 +73,32 @@ class Offline(LanguageAlgorithm):
     config: OfflineConfig
     paired: ClassVar[bool] = False
 
-    def __init__(self, config: OfflineConfig) -> None:
+    def __init__(self, config: OfflineConfig, *, packs: bool = False) -> None:
         super().__init__(config)
         self.player = None
+        self._packs, wanted = packs, config.max_length or _BLOCK_LENGTH
+        self._block_length = min(wanted, self.max_length or wanted)
         if config.task is not None:
             # Settings about files describe the data where there is any.
-            names = {"task", "task_options", "reward"}
+            names = {"task", "task_options", "reward", "reward_weights", "reward_style", "reward_options"}
             if config.dataset is None:
                 names = {each.name for each in fields(TaskConfig) if hasattr(config, each.name)}
-            task_config = TaskConfig(**{name: getattr(config, name) for name in names})
-            self.player = Player(self, task_config, config.max_new_tokens)
+            self.player = Player(self, names, Sampling(config.max_new_tokens))
         with explained():
             self.examples, self.held_out = self._split()
         if not self.examples:
             raise RunError(f"{config.dataset or config.task} gives no examples to train on.")
+        if packs:
+            self.examples = packed(self.examples, self._block_length)
+        if config.epochs is not None:
+            self._count_steps(config.epochs)
+
+    def _count_steps(self, epochs: float) -> None:
+        """Once, so that a resumed run can get more steps. The last batch is filled from the next pass."""
+        steps = math.ceil(round(epochs * len(self.examples) / self.config.batch_size, 9))
+        if self.config.schedules:
+            raise RunError(f"Schedules count in steps. In place of {epochs:g} epochs, give --steps {steps}.")
+        vars(self.config).update(steps=steps, epochs=None)
 
     def _split(self) -> tuple[list[Example], list[Example]]:
         config = self.config
@@ -83,17 +106,27 @@ class Offline(LanguageAlgorithm):
             assert self.player is not None
             with self.player.opened() as task:
                 return self._solved(task, task.train), self._solved(task, task.held_out)
-        examples = self.read(config.dataset)
+        examples = self.read("dataset")
         if config.held_out_file is not None:
-            return examples, self.read(config.held_out_file)
+            return examples, self.read("held_out_file")
         # By prompt, so that no reply to a held-out prompt is trained on. Plain text has none.
         return hold_out(examples, min(config.held_out, len(examples) // 5), key=_prompt)
 
-    def read(self, source: str) -> list[Example]:
-        arguments = (source, self.chat, self.max_length, self.config.columns)
-        return (
-            [*read_preferences(*arguments)] if self.paired else [[e] for e in read_demonstrations(*arguments)]
-        )
+    def read(self, setting: str) -> list[Example]:
+        """The examples that the setting `dataset` or `held_out_file` gives."""
+        config, name = self.config, getattr(self.config, setting)
+        limit = self.max_length if config.overlong == "error" else None
+        arguments = (unlabelled(config, setting), self.chat, limit, config.columns)
+        if self.paired:
+            return self._fitted([*read_preferences(*arguments)], name)
+        # A text file is one row, which nobody means to be one sequence.
+        length = self._block_length if self._packs or name.lower().endswith(".txt") else None
+        return self._fitted([[each] for each in read_demonstrations(*arguments, split_text=length)], name)
+
+    def _fitted(self, examples: list[Example], origin: str) -> list[Example]:
+        if self.max_length is None or self.config.overlong == "error":
+            return examples
+        return fitted(examples, self.max_length, cut=self.config.overlong == "cut", origin=origin)
 
     def _solved(self, task: Task, prompts: Sequence[Prompt]) -> list[Example]:
         examples: list[Example]
@@ -101,6 +134,7 @@ class Offline(LanguageAlgorithm):
             examples = [*task.preferences(self.chat, prompts)]
         else:
             examples = [[each] for each in task.demonstrations(self.chat, prompts)]
+        examples = self._fitted(examples, str(self.config.task))
         longest = max((each.tokens for example in examples for each in example), key=len, default=[])
         if self.max_length is not None and len(longest) > self.max_length:
             raise RunError(
@@ -113,7 +147,7 @@ class Offline(LanguageAlgorithm):
         batch = as_batch([sequence for example in examples for sequence in example]).to(self.model.device)
         return batch.reshape(-1, 2) if self.paired else batch
 
-    def source(self) -> "Examples":
+    def source(self) -> Examples:
         return Examples(self)
 
     @abstractmethod
@@ -144,39 +178,3 @@ def agreement(scores: Tensor) -> Tensor:
 def _prompt(example: Example) -> list[int]:
     first = example[0]
     return first.tokens[: first.prompt_length] if first.prompt_length > 1 else first.tokens
-
-
-class Examples:
-    """Batches from an endless order of the examples, which is shuffled anew for each pass."""
-
-    def __init__(self, learner: Offline) -> None:
-        self.steps = 0
-        self.finished: list[tuple[float, int]] = []
-        self._learner = learner
-
-    def advance(self) -> Iterator[TensorDict]:
-        learner, examples, config = self._learner, self._learner.examples, self._learner.config
-        start = self.steps * config.batch_size
-        places = [
-            divmod(index, len(examples)) for index in own_share(range(start, start + config.batch_size))
-        ]
-        learner.schedule(self.steps)
-        yield learner.collate([examples[_order(len(examples), config.seed, n)[place]] for n, place in places])
-        self.steps += 1
-
-    def save(self, folder: Path) -> None:
-        save_state({"steps": self.steps, "examples": len(self._learner.examples)}, folder / _STATE)
-
-    def load(self, folder: Path) -> None:
-        state, count = load_state(folder / _STATE), len(self._learner.examples)
-        if state["examples"] != count:
-            raise RunError(f"The run had {state['examples']:,} examples, but its data now has {count:,}.")
-        self.steps = state["steps"]
-
-    def close(self) -> None:
-        pass
-
-
-@lru_cache(maxsize=2)
-def _order(size: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"examples {seed} {epoch}").sample(range(size), size)

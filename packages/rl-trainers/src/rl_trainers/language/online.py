@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import field, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -11,13 +11,16 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_llm.engines import Sampling
 from rl_llm.tasks import KLController, TaskConfig
 
 from ..algorithm import Metrics
-from ..config import Count, NonNegative, Positive, Ranges, Size
+from ..config import Count, Fraction, NonNegative, Positive, Ranges, Size
 from .batches import totals
+from .config import LanguageConfig
 from .generation import Generation
-from .learner import LanguageAlgorithm, LanguageConfig
+from .learner import LanguageAlgorithm
+from .objects import OrObject, OrObjects, TupleOfObjects
 from .playing import Player
 
 
@@ -25,7 +28,14 @@ from .playing import Player
 class OnlineConfig(TaskConfig, LanguageConfig):
     tunable: ClassVar[Ranges] = {"temperature": (0.6, 1.3)}
 
-    task: str = field()
+    task: Annotated[str, OrObject] = field()
+    environment: Annotated[str | None, OrObject] = None
+    reward: Annotated[str | tuple[str, ...] | None, OrObjects] = None
+    held_out_file: Annotated[str | None, OrObject] = None
+    tools: Annotated[tuple[str, ...], TupleOfObjects] = ()
+    tool_format: str = "auto"
+    overlap_turns: bool = True
+    """Generate for episodes that are ready while others wait for tools. If off, envs run one at a time."""
     batch_size: Size = 8
     samples: Size = 8
     """Episodes of each prompt."""
@@ -37,6 +47,16 @@ class OnlineConfig(TaskConfig, LanguageConfig):
     """Sample among this many likeliest tokens."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     """Sample among the likeliest tokens that hold this much probability."""
+    min_p: Fraction = 0.0
+    """Leave out tokens whose probability is below this share of the likeliest one's."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, tokens that are in the prompt or the reply already become less likely."""
+    min_new_tokens: Count = 0
+    """The fewest tokens in a reply, before its stop token."""
+    stop_strings: tuple[str, ...] = ()
+    """Texts that end a reply, and are part of it."""
+    log_completions: Count = 16
+    """Episodes of each logged step that go to completions.jsonl and the loggers' tables."""
     eval_temperature: NonNegative = 0.0
     """Of evaluation; 0 is greedy."""
     drop_truncated: bool = False
@@ -58,6 +78,22 @@ class OnlineConfig(TaskConfig, LanguageConfig):
     weights_folder: str | None = None
     """A folder that all machines see, through which replicas get weights instead of by broadcast."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sampling()  # which checks its values
+
+    def sampling(self) -> Sampling:
+        names = (
+            "temperature",
+            "top_k",
+            "top_p",
+            "min_p",
+            "repetition_penalty",
+            "min_new_tokens",
+            "stop_strings",
+        )
+        return Sampling(self.max_new_tokens, **{name: getattr(self, name) for name in names})
+
     @property
     def shares_model(self) -> bool:
         """Whether the engine runs the learner's own model, and so needs no weights sent."""
@@ -69,7 +105,11 @@ class Online(LanguageAlgorithm):
 
     def __init__(self, config: OnlineConfig) -> None:
         super().__init__(config)
-        self.player = Player(self, config, config.max_new_tokens)
+        self.player = Player(self, [each.name for each in fields(TaskConfig)], config.sampling())
+        self.completions: list[dict[str, Any]] = []
+        """Some episodes of the last batch as rows of a table, for the run folder and the loggers."""
+        self.reported: dict[str, float] = {}
+        """Metrics of the last batch that only its source knows, such as the mean of each reward."""
 
     @property
     def temperature(self) -> float:
@@ -98,6 +138,7 @@ class Online(LanguageAlgorithm):
         means = {
             name: torch.tensor(each / (config.batch_size * config.samples)) for name, each in sums.items()
         }
+        means |= {name: torch.tensor(value) for name, value in self.reported.items()}
         groups = torch.arange(len(rows)).view(batch.shape)
         for _ in range(config.epochs):
             # Whole groups stay together where they can, so that they share their prompt.

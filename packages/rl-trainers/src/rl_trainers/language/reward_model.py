@@ -6,8 +6,7 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_llm import hidden_states, preference_loss
-from rl_llm.masks import last_token
+from rl_llm import hidden_states, last_token, preference_loss
 
 from ..algorithm import Metrics
 from ..config import NonNegative

@@ -21,6 +21,8 @@ class SFTConfig(OfflineConfig):
     """The weight of a penalty for leaving the model as it was loaded."""
     minor_beta: Positive | None = None
     """Use minor SFT with this beta, such as 0.1: an example's weight fades as it is learned."""
+    packing: bool = False
+    """Fill each of the batch_size places of a batch with several rows, up to max_length (or 1,024) tokens."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,6 +33,9 @@ class SFTConfig(OfflineConfig):
 class SFT(Offline):
     Config = SFTConfig
     config: SFTConfig
+
+    def __init__(self, config: SFTConfig) -> None:
+        super().__init__(config, packs=config.packing)
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         kl_coef, beta = self.config.kl_coef, self.config.minor_beta

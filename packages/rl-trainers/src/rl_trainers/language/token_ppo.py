@@ -7,10 +7,17 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_llm import PolicyLoss, ValueHead, kl_estimate, predicting_states, token_gae, value_loss
-from rl_llm.log_probs import token_log_probs
-from rl_llm.masks import spread
-from rl_llm.models import output_head
+from rl_llm import (
+    PolicyLoss,
+    ValueHead,
+    kl_estimate,
+    output_head,
+    predicting_states,
+    spread,
+    token_gae,
+    token_log_probs,
+    value_loss,
+)
 from rl_objectives.losses import LossOutput
 
 from ..algorithm import Metrics

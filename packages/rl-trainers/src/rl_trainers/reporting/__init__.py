@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def callbacks_for(config: "Config") -> "list[Callback]":
-    """The callbacks that the settings `eval_video` and `loggers` ask for. Raises if a package is missing."""
+    """The callbacks that the settings `eval_video`, `log_completions` and `loggers` ask for."""
     from .loggers import Logger
     from .services import SERVICES
 
@@ -23,5 +23,9 @@ def callbacks_for(config: "Config") -> "list[Callback]":
 
         # First, so that an env that cannot be filmed is refused before any service hears of the run.
         callbacks.append(Videos())
+    if getattr(config, "log_completions", 0):
+        from .completions import Completions
+
+        callbacks.append(Completions())
     names = dict.fromkeys(config.loggers)
     return callbacks + [Logger(name, config.logger_options.get(name, {})) for name in names]

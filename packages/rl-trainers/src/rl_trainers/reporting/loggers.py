@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .. import migrations
 from ..callback import Callback
 from ..folders import replace
+from .completions import Table, as_cells, completions_of
 from .extras import require
 from .services import SERVICES, Run, Service
 
@@ -32,7 +33,7 @@ class Logger(Callback):
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         require(f"The {name} logger", name)
         self._name, self._options = name, options
-        self._rows: SimpleQueue[Mapping[str, float] | None] = SimpleQueue()
+        self._rows: SimpleQueue[tuple[Mapping[str, float], Table] | None] = SimpleQueue()
         self._thread: Thread | None = None
         self._failed = False
         self._earlier_error: BaseException | None = None
@@ -56,7 +57,7 @@ class Logger(Callback):
 
     def on_log(self, trainer: "Trainer", row: Mapping[str, float]) -> None:
         if self._thread is not None:
-            self._rows.put(dict(row))
+            self._rows.put((dict(row), completions_of(trainer)))
 
     def on_end(self, trainer: "Trainer") -> None:
         self._failed = sys.exception() not in (None, self._earlier_error)
@@ -74,7 +75,11 @@ class Logger(Callback):
                     path.unlink(missing_ok=True)
 
     def _send(self, service: Service) -> None:
-        while (row := self._rows.get()) is not None:
+        while (entry := self._rows.get()) is not None:
+            row, table = entry
+            if table:  # first, as a service may close a step with its row
+                with self._surviving("lost a table of completions"):
+                    service.log_table(*as_cells(table), int(row["steps"]))
             with self._surviving("lost a row"):
                 service.log({name: row[name] for name in row if name != "steps"}, int(row["steps"]))
         with self._surviving("did not close"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-PROJECT = "rl"
+PROJECT, TABLE = "rl", "completions"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,15 @@ class Service(Protocol):
 
     def log(self, row: Mapping[str, float], step: int) -> None: ...
 
+    def log_table(self, columns: list[str], rows: list[list[Any]], step: int) -> None:
+        """The completions of a step, whose cells are text or numbers. Text must show as it is."""
+
     def close(self, failed: bool) -> None: ...
+
+
+def _verbatim(text: str) -> str:
+    """Indented, which is code in Markdown whatever it holds."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
 
 
 class TensorBoard:
@@ -45,6 +53,12 @@ class TensorBoard:
     def log(self, row: Mapping[str, float], step: int) -> None:
         for name, value in row.items():
             self._writer.add_scalar(name, value, step)
+
+    def log_table(self, columns: list[str], rows: list[list[Any]], step: int) -> None:
+        entries = (
+            "\n".join(f"{name}: {cell}" for name, cell in zip(columns, row, strict=True)) for row in rows
+        )
+        self._writer.add_text(TABLE, _verbatim("\n\n".join(entries)), step)
 
     def close(self, failed: bool) -> None:
         self._writer.close()
@@ -62,6 +76,11 @@ class WeightsAndBiases:
 
     def log(self, row: Mapping[str, float], step: int) -> None:
         self._run.log(dict(row), step=step, commit=True)
+
+    def log_table(self, columns: list[str], rows: list[list[Any]], step: int) -> None:
+        import wandb
+
+        self._run.log({TABLE: wandb.Table(columns=list(columns), data=rows)}, step=step, commit=False)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
@@ -92,6 +111,11 @@ class MLflow:
         now = int(time.time() * 1000)
         self._client.log_batch(self.id, [Metric(name, value, now, step) for name, value in row.items()])
 
+    def log_table(self, columns: list[str], rows: list[list[Any]], step: int) -> None:
+        # A file for each step: MLflow adds to a table by reading and writing all of it.
+        table = {name: [row[place] for row in rows] for place, name in enumerate(columns)}
+        self._client.log_table(self.id, table, f"{TABLE}/{step}.json")
+
     def close(self, failed: bool) -> None:
         self._client.set_terminated(self.id, "FAILED" if failed else "FINISHED")
 
@@ -109,6 +133,12 @@ class Trackio:
 
     def log(self, row: Mapping[str, float], step: int) -> None:
         self._run.log(dict(row), step=step)
+
+    def log_table(self, columns: list[str], rows: list[list[Any]], step: int) -> None:
+        import trackio
+
+        cells = [[_verbatim(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+        self._run.log({TABLE: trackio.Table(columns=columns, data=cells)}, step=step)
 
     def close(self, failed: bool) -> None:
         self._run.finish()
