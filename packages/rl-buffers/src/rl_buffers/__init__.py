@@ -3,6 +3,7 @@
 from . import datasets
 from .buffer import ReplayBuffer
 from .derived import FrameStack, ReturnToGo
+from .device_buffer import DeviceBuffer
 from .eviction import TopK
 from .export import export_hdf5, flat_episodes
 from .forest import Forest
@@ -10,6 +11,7 @@ from .hashing import RandomProjection
 from .hindsight import Hindsight
 from .limiter import RateLimit
 from .mix import Mix
+from .n_step import n_step_return
 from .remote import RemoteBuffer
 from .samplers import ConsumeOnce, EmptyError, Linear, Prioritized, Recent, Uniform, WithoutReplacement
 from .storage import Storage
@@ -18,6 +20,7 @@ from .units import Episodes, Groups, NStep, Slices, Steps
 
 __all__ = [
     "ConsumeOnce",
+    "DeviceBuffer",
     "EmptyError",
     "Episodes",
     "Forest",
@@ -44,4 +47,5 @@ __all__ = [
     "datasets",
     "export_hdf5",
     "flat_episodes",
+    "n_step_return",
 ]

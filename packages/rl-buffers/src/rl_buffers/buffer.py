@@ -343,6 +343,12 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             )
         return slots
 
+    def ids(self) -> Tensor:
+        """The ids of all stored steps, oldest first."""
+        with self._lock:
+            self._index.recover()
+            return torch.from_numpy(self._index.ids(self._contents.living()))
+
     def episode_ids(self) -> list[Tensor]:
         """The ids of what is stored of each episode, finished or not, in the order of their last steps."""
         with self._lock:

@@ -11,6 +11,7 @@ from .fields import REWARD, TERMINATED, as_numbers, is_under, show
 from .hindsight import Goals
 from .layout import Layout
 from .leaves import Leaves
+from .n_step import fit, n_step_return
 from .options import Options
 from .samplers import Prioritized
 from .storage import Store
@@ -24,15 +25,12 @@ class Reader:
         self, options: Options, layout: Layout, index: Any, store: Store, returns: Returns | None
     ) -> None:
         self.options, self.index, self.store, self.returns = options, index, store, returns
-        self.unit = unit = options.unit
+        self.unit = options.unit
         self.stacked = options.frame_stack._keys(layout) if options.frame_stack else ()
         self.keys = tuple(key for key in layout.fields if key not in self.stacked)
         self.next_keys = tuple(key for key in self.keys if key[0] == "next")
         self.own_keys = tuple(key for key in self.keys if key[0] != "next")
         self.stops_at_goals = options.hindsight is not None and options.hindsight.terminated is not None
-        if isinstance(unit, NStep):
-            dtype = np.float64 if layout.fields[REWARD].dtype is torch.float64 else np.float32
-            self.powers = (unit.gamma ** np.arange(unit.n + 1)).astype(dtype)
 
     @staticmethod
     def check(options: Options, layout: Layout) -> None:
@@ -75,7 +73,7 @@ class Reader:
             position = np.arange(slots.shape[1]) - unit.burn_in
             mask = self._tensor((position >= 0) & (position < lengths[:, None]))
             # A stored mask, say of agents or tokens, keeps its shape and is false on padding as well.
-            leaves[MASK] = _fit(mask, leaves[MASK]) & leaves[MASK].bool() if MASK in leaves else mask
+            leaves[MASK] = fit(mask, leaves[MASK]) & leaves[MASK].bool() if MASK in leaves else mask
         return leaves, slots.shape
 
     def _finish(self, leaves: Leaves, slots: np.ndarray, last: np.ndarray, goals: Goals | None) -> None:
@@ -103,22 +101,13 @@ class Reader:
             rewards = self.returns.read(path, self.store.device)
         else:
             rewards = self.store.read_one(path, REWARD)
-        valid = self._tensor(np.arange(unit.n) < taken[:, None])
-        discounted = rewards * _fit(self._tensor(self.powers[None, :-1]), rewards)
-        total = torch.where(_fit(valid, rewards), discounted, 0).sum(1)
-        leaves[REWARD] = total.to(rewards.dtype) if rewards.is_floating_point() else total
-        terminated = leaves[TERMINATED].bool()
-        leaves[DISCOUNT] = torch.where(terminated, 0, _fit(self._tensor(self.powers[taken]), terminated))
+        steps, terminated = self._tensor(taken), leaves[TERMINATED].bool()
+        leaves[REWARD], leaves[DISCOUNT] = n_step_return(rewards, steps, terminated, gamma=unit.gamma)
         return leaves, last
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor if self.store.device.type == "cpu" else tensor.to(self.store.device)
-
-
-def _fit(value: Tensor, like: Tensor) -> Tensor:
-    """Adds trailing dimensions, so that it broadcasts over the rest of `like`."""
-    return value if value.ndim == like.ndim else value.view(value.shape + (1,) * (like.ndim - value.ndim))
 
 
 def _stop_at_goals(

@@ -133,9 +133,11 @@ class Prioritized(Sampler):
         alpha = self.alpha(batch)
         return alpha if alpha in (self.alpha.start, self.alpha.end) else round(alpha, 2)
 
+    def _beta(self, batch: int) -> float:
+        return self.beta(batch) if isinstance(self.beta, Linear) else self.beta
+
     def _draw(self, index: Any, count: int) -> Draw | None:
         batch = index.batches
         if (alpha := self._exponent(batch)) != index.alpha:
             index.alpha = alpha
-        beta = self.beta(batch) if isinstance(self.beta, Linear) else self.beta
-        return index.draw(count, beta, True) if self._can_draw(index, count) else None
+        return index.draw(count, self._beta(batch), True) if self._can_draw(index, count) else None

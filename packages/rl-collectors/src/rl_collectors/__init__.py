@@ -3,7 +3,7 @@
 from rl_envs import WorkerError
 
 from .backends.distributed import DistributedBackend, serve
-from .backends.ray import RayBackend
+from .backends.ray import RayBackend, connect_ray
 from .collector import Collector
 from .episodes import split_episodes
 from .evaluation import Evaluation, evaluate
@@ -32,6 +32,7 @@ __all__ = [
     "Score",
     "UCB1Tuned",
     "WorkerError",
+    "connect_ray",
     "evaluate",
     "serve",
     "split_episodes",

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .backends.ray import connect
+from .backends.ray import connect_ray
 from .wire import Packed, decode, encode
 
 
@@ -22,7 +22,7 @@ class RayService:
     def __init__(self, name: str, module: nn.Module | None = None, **options: Any) -> None:
         if module is not None and not isinstance(module, nn.Module):
             raise TypeError(f"A service hosts an nn.Module, but got {module!r}.")
-        ray = connect()
+        ray = connect_ray()
         self.name, self.module = name, module
         if module is None:
             try:
@@ -38,18 +38,18 @@ class RayService:
             self._actor = host.remote(Packed(copy.deepcopy(module).cpu()), device)
 
     def __call__(self, *inputs: Any) -> Any:
-        return decode(connect().get(self._actor.call.remote(encode(inputs))))
+        return decode(connect_ray().get(self._actor.call.remote(encode(inputs))))
 
     def update_weights(self) -> None:
         """Sends the module's parameters and buffers. Every call after this one is answered with them."""
         if self.module is None:
             raise RuntimeError(f"Only the creator of the service {self.name!r} has weights to send.")
-        connect().get(self._actor.load.remote(encode(self.module.state_dict())))
+        connect_ray().get(self._actor.load.remote(encode(self.module.state_dict())))
 
     def close(self) -> None:
         """Ends the actor and frees its name, if this is the handle that created it."""
         if self.module is not None:
-            connect().kill(self._actor)
+            connect_ray().kill(self._actor)
             self.module = None
 
     def __enter__(self) -> Self:

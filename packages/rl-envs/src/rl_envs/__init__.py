@@ -1,6 +1,6 @@
 """One batched environment interface over many simulators."""
 
-from . import transforms
+from . import columns, transforms
 from .check import check_env
 from .env import Env
 from .export import to_gymnasium
@@ -22,6 +22,7 @@ __all__ = [
     "Transform",
     "WorkerError",
     "check_env",
+    "columns",
     "make",
     "to_gymnasium",
     "transforms",

@@ -11,7 +11,21 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+__all__ = [
+    "Columns",
+    "from_tensordict",
+    "leaves",
+    "lookup",
+    "map_leaves",
+    "put",
+    "take",
+    "to_arrays",
+    "to_device",
+    "to_tensordict",
+]
+
 Columns = dict[str, Any]
+"""A dict whose values are leaves, or dicts like it."""
 Key = str | tuple[str, ...]
 
 

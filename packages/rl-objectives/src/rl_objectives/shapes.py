@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def require_same_shape(**tensors: Tensor | float | None) -> None:
-    """Raises unless all the tensors have one shape. Numbers and None pass."""
+    """Raises a ValueError that names two of `tensors` if their shapes differ. Numbers and None pass."""
     shapes = [(name, value.shape) for name, value in tensors.items() if isinstance(value, Tensor)]
     first, expected = shapes[0]
     for name, shape in shapes[1:]:

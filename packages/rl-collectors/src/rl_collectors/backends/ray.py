@@ -11,8 +11,11 @@ from ..wire import decode, encode
 from ..worker import Server
 
 
-def connect(address: str | None = None) -> Any:
-    """Returns the `ray` module, connected to a cluster that is already running."""
+def connect_ray(address: str | None = None) -> Any:
+    """Returns the `ray` module, connected to a cluster that is already running. It never starts one.
+
+    `address` names the cluster, unless Ray is connected already. By default `RAY_ADDRESS` does.
+    """
     try:
         import ray
     except ImportError as error:
@@ -33,6 +36,9 @@ def connect(address: str | None = None) -> Any:
     return ray
 
 
+connect = connect_ray  # Until rl-trainers imports the public name.
+
+
 class RayBackend:
     """`backend="ray"` with settings.
 
@@ -46,7 +52,7 @@ class RayBackend:
 
 class RayActors:
     def __init__(self, address: str | None = None, **options: Any) -> None:
-        self.ray = connect(address)
+        self.ray = connect_ray(address)
         self.options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **options}
         self.actor_class = self.ray.remote(_Actor)
         self.actors: dict[int, Any] = {}

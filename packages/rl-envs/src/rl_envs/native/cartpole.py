@@ -77,7 +77,7 @@ class HostCartPole(CartPole):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._push_array = self._pushes.numpy()
-        self._seed([])
+        self._starts: np.ndarray = np.empty((0, 4), self._push_array.dtype)
 
     @property
     def _elapsed(self) -> Tensor:
@@ -110,7 +110,7 @@ class HostCartPole(CartPole):
         return {"observation": physics.astype(np.float32)}
 
     def _seed(self, seeds: list[int]) -> None:
-        self._starts = np.empty((0, 4), self._push_array.dtype)
+        self._starts = self._starts[:0]
 
     def _save(self) -> Columns:
         return super()._save() | {"starts": torch.tensor(self._starts)}

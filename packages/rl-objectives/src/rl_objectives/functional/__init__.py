@@ -1,5 +1,6 @@
 """The mathematics as pure functions: batched, unreduced and free of data-dependent branches."""
 
+from ..shapes import require_same_shape
 from .latents import balanced_kl, symexp, symlog, uniform_mix
 from .off_policy import importance_sampling
 from .policy import (
@@ -36,6 +37,7 @@ __all__ = [
     "importance_sampling",
     "kl_surrogate",
     "quantile_loss",
+    "require_same_shape",
     "retrace",
     "reverse_scan",
     "reward_to_go",

@@ -9,6 +9,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_buffers import n_step_return
+
 
 def with_last_successor(slices: TensorDict) -> TensorDict:
     """What a trunk reads, `[batch, time + 1]`: each valid step is followed by its next observation."""
@@ -30,11 +32,13 @@ def n_step_within(
     """
     rows, time, last_valid = _positions(mask)
     reached = torch.maximum((time + n - 1).minimum(last_valid), time)
-    total = torch.zeros_like(reward)
-    for ahead in range(min(n, len(time))):
-        total += torch.where(time + ahead <= reached, reward.roll(-ahead, 1), 0.0) * gamma**ahead
+    windows = (time.unsqueeze(1) + torch.arange(min(n, len(time)), device=mask.device)).clamp(
+        max=len(time) - 1
+    )
     successor = successor[rows, reached]
-    discount = torch.where(successor.get("terminated"), 0.0, gamma ** (reached - time + 1))
+    total, discount = n_step_return(
+        reward[:, windows], reached - time + 1, successor.get("terminated"), gamma=gamma
+    )
     return {**successor, "reward": total, "discount": discount}
 
 

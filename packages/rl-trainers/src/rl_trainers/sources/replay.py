@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tensordict import TensorDict
 
-from rl_buffers import Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
+from rl_buffers import DeviceBuffer, Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
 
 from ..errors import RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import leaves
 from ..networks.trunk import Trunk
-from .ring import EPSILON
 from .rollouts import Rollouts
 
 if TYPE_CHECKING:
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
 
 _BUFFER = "replay.rlb"
 _NOT_REPLAYED = ("log_prob", "noise", ("next", "noise"), ("next", "memory"))
+_EPSILON = 1e-6
+"""Added to each priority, so that every row can be sampled."""
 _COPIED_AT_ONCE = 4096
 _STREAMS = 2**32
 """A run's own streams have ids below this. Those taken from another run are moved up by a multiple."""
@@ -53,7 +54,7 @@ class Buffered(Rollouts):
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
         self.sample_seconds = 0.0
         due = self._updates_by(self.steps) - self._updates_by(self.steps - rollout.numel())
-        for _ in range(0 if self._is_empty() else due):
+        for _ in range(due if len(self._replay) else 0):
             started = time.perf_counter()
             batch = self._sample()
             if self._moves:
@@ -61,14 +62,16 @@ class Buffered(Rollouts):
             self.sample_seconds += time.perf_counter() - started
             yield batch
 
-    def _is_empty(self) -> bool:
-        return not len(self._buffer)
+    @property
+    def _replay(self) -> ReplayBuffer | DeviceBuffer:
+        """What is written to and sampled from."""
+        return self._buffer
 
     def _sample(self) -> TensorDict:
-        return self._buffer.sample(self._draws)
+        return self._replay.sample(self._draws)
 
     def _store(self, rollout: TensorDict) -> None:
-        self._buffer.extend(rollout)
+        self._replay.extend(rollout)
 
     def _updates_by(self, steps: int) -> int:
         return int(max(steps - self._config.warmup_steps, 0) * self._config.updates_per_step)
@@ -81,19 +84,19 @@ class Buffered(Rollouts):
         super().load(folder)
         saved = self._read(folder, read_only=self._memory_changed)
         if self._memory_changed:
-            self._copy(saved, stored_ids(saved), 0)
+            self._copy(saved, saved.ids(), 0)
         else:
             self._buffer = saved
 
     @property
     def next_id(self) -> int:
         """The id that the next step gets in the buffer."""
-        return int(stored_ids(self._buffer)[-1]) + 1 if len(self._buffer) else 0
+        return int(self._buffer.ids()[-1]) + 1 if len(self._buffer) else 0
 
     def absorb(self, checkpoint: Path, first_id: int, number: int) -> None:
         """Adds the steps from `first_id` on that another run has saved. Each call needs its own `number`."""
         other = self._read(checkpoint, read_only=True)
-        ids = stored_ids(other)
+        ids = other.ids()
         self._copy(other, ids[ids >= first_id], (number + 1) * _STREAMS)
 
     def _read(self, folder: Path, *, read_only: bool) -> ReplayBuffer:
@@ -114,11 +117,6 @@ class Buffered(Rollouts):
                 self._buffer.extend(steps[streams == stream])
 
 
-def stored_ids(buffer: ReplayBuffer) -> torch.Tensor:
-    """Of all stored steps, oldest first."""
-    return torch.cat([torch.empty(0, dtype=torch.int64), *buffer.episode_ids()]).sort().values
-
-
 def replayed(agent: "OffPolicy") -> tuple[int, dict[str, Any]]:
     """How many draws make a batch, and the options that tell a buffer what one draw is."""
     config, goals = agent.config, agent.goals
@@ -137,7 +135,7 @@ class Replay(Buffered):
     def __init__(self, agent: "OffPolicy") -> None:
         config, (draws, options) = agent.config, replayed(agent)
         if config.prioritized:
-            options["sampler"] = Prioritized(config.priority_alpha, config.priority_beta, epsilon=EPSILON)
+            options["sampler"] = Prioritized(config.priority_alpha, config.priority_beta, epsilon=_EPSILON)
         super().__init__(agent, draws, **options)
 
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
@@ -148,7 +146,4 @@ class Replay(Buffered):
         for batch in super()._batches(rollout):
             yield batch
             if config.prioritized:
-                self._update_priority(batch.get("index"), batch.get("priority"))
-
-    def _update_priority(self, index: torch.Tensor, priority: torch.Tensor) -> None:
-        self._buffer.update_priority(index, priority)
+                self._replay.update_priority(batch.get("index"), batch.get("priority"))

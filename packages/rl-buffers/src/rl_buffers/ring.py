@@ -1,4 +1,4 @@
-"""Replay whose writes, draws and priorities all stay on a GPU, so that the host never waits for it."""
+"""The rows and priorities of a `DeviceBuffer`. No operation here reads a value on the host."""
 
 import math
 from typing import Any
@@ -7,27 +7,23 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-EPSILON = 1e-6
-"""Added to each priority, so that every row can be drawn."""
+from .n_step import n_step_return
+from .units import NStep
 
 
 class Ring:
-    """The newest `capacity` rows. The one written as number `n` lies in slot `n % capacity`.
-
-    Batches are those of a `ReplayBuffer` with `NStep` and `Prioritized`, except that `index` is the slot.
-    """
+    """The newest `capacity` rows. The one written as number `n` lies in slot `n % capacity`."""
 
     def __init__(
-        self, capacity: int, like: TensorDict, n_step: int, gamma: float, alpha: float | None
+        self, capacity: int, like: TensorDict, n_step: NStep | None, priorities: "Priorities | None"
     ) -> None:
         self.capacity, self.written, self.size = capacity, 0, 0
-        self._n_step, self._gamma = n_step, gamma
-        self._device = device = like.get("is_init").device
+        self._n_step, self.priorities = n_step, priorities
+        self.device = device = like.get("is_init").device
         self.rows: Any = like.apply(
             lambda leaf: leaf.new_zeros(capacity, *leaf.shape[1:]), batch_size=[capacity]
         )
         self._gaps = torch.zeros(capacity, dtype=torch.int64, device=device)
-        self.priorities = None if alpha is None else Priorities(capacity, alpha, device)
 
     def write(self, rows: TensorDict, gaps: Tensor | int, priority: Tensor | None = None) -> None:
         """`gaps` says how many rows later the next one of the same env comes, or will come. 0 is never."""
@@ -40,39 +36,33 @@ class Ring:
 
     def newest(self, count: int) -> Tensor:
         """The slots of the last `count` rows, oldest first."""
-        return torch.arange(self.written - count, self.written, device=self._device) % self.capacity
-
-    def sample(self, count: int, beta: float) -> TensorDict:
-        if self.priorities is None:
-            return self.read(torch.randint(self.size, (count,), device=self._device))
-        slots, weight = self.priorities.draw(count, beta)
-        return self.read(slots).set("weight", weight)
+        return torch.arange(self.written - count, self.written, device=self.device) % self.capacity
 
     def read(self, slots: Tensor) -> TensorDict:
         batch = self.rows[slots].set("index", slots)
-        if self._n_step == 1:
+        if self._n_step is None:
             return batch
-        rewards, done = (self.rows.get(("next", key)) for key in ("reward", "done"))
-        last, total = slots, rewards[slots]
-        discount = torch.full_like(total, self._gamma)
-        for _ in range(self._n_step - 1):
+        done, is_init = self.rows.get(("next", "done")), self.rows.get("is_init")
+        path, steps = [last := slots], torch.ones_like(slots)
+        for _ in range(self._n_step.n - 1):
             gap, newer = self._gaps[last], (self.written - 1 - last) % self.capacity
             following = (last + gap) % self.capacity
-            goes_on = (gap > 0) & (gap <= newer) & ~(done[last] | self.rows.get("is_init")[following])
-            last = torch.where(goes_on, following, last)
-            total = torch.where(goes_on, total + discount * rewards[last], total)
-            discount = torch.where(goes_on, discount * self._gamma, discount)
-        outcome = self.rows.get("next")[last].set("reward", total)
-        return batch.set("next", outcome).set(
-            "discount", torch.where(outcome.get("terminated"), 0.0, discount)
+            goes_on = (gap > 0) & (gap <= newer) & ~(done[last] | is_init[following])
+            path.append(last := torch.where(goes_on, following, last))
+            steps += goes_on
+        outcome, rewards = (
+            self.rows.get("next")[last],
+            self.rows.get(("next", "reward"))[torch.stack(path, 1)],
         )
+        total, discount = n_step_return(rewards, steps, outcome.get("terminated"), gamma=self._n_step.gamma)
+        return batch.set("next", outcome.set("reward", total)).set("discount", discount)
 
 
 class Priorities:
     """A sum tree of two levels: a GPU pays for each level, and hardly for its width."""
 
     def __init__(self, capacity: int, alpha: float, device: torch.device) -> None:
-        self._alpha, self._width = alpha, math.isqrt(capacity - 1) + 1
+        self.alpha, self._width = alpha, math.isqrt(capacity - 1) + 1
         self._blocks = torch.zeros(self._width, self._width, dtype=torch.float64, device=device)
         self.values = self._blocks.view(-1)
         """By slot, and 0 where there is no row."""
@@ -94,19 +84,19 @@ class Priorities:
 
     def update(self, slots: Tensor, priority: Tensor) -> None:
         # The largest of several for one slot holds: a GPU does not write them in any order.
-        self.values.scatter_reduce_(0, slots, priority.double() + EPSILON, "amax", include_self=False)
+        self.values.scatter_reduce_(0, slots, priority, "amax", include_self=False)
         self._refresh(slots // self._width)
 
-    def draw(self, count: int, beta: float) -> tuple[Tensor, Tensor]:
+    def sample(self, count: int, beta: float) -> tuple[Tensor, Tensor]:
         """Slots, and importance weights of which the largest possible one is 1."""
         fractions = torch.rand(2, count, 1, dtype=torch.float64, device=self.values.device)
         blocks = _pick(self._sums, fractions[0, :, 0])
         slots = blocks * self._width + _pick(self._masses(self._blocks[blocks]), fractions[1])[:, 0]
-        return slots, ((self._lowest.amin() / self.values[slots]) ** (self._alpha * beta)).float()
+        return slots, ((self._lowest.amin() / self.values[slots]) ** (self.alpha * beta)).float()
 
     def _masses(self, priorities: Tensor) -> Tensor:
-        # A priority that is not finite stops the run at its next check. Until then it counts as 0.
-        return torch.where((priorities > 0) & (priorities < math.inf), priorities**self._alpha, 0.0)
+        # A priority that is not finite counts as 0: refusing it would wait for the device.
+        return torch.where((priorities > 0) & (priorities < math.inf), priorities**self.alpha, 0.0)
 
     def _refresh(self, blocks: Tensor) -> None:
         priorities = self._blocks[blocks]
