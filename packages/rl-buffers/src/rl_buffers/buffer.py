@@ -122,10 +122,12 @@ class ReplayBuffer(IterableDataset[TensorDict]):
 
     @property
     def capacity(self) -> int:
+        """The most steps that it holds."""
         return self._options.capacity
 
     @property
     def sampler(self) -> Any:
+        """The sampler that it was given, such as `Prioritized`, whose `beta` may be assigned."""
         return self._options.sampler
 
     @property

@@ -53,7 +53,7 @@ class FrameStack:
 
 @dataclass
 class ReturnToGo:
-    """Adds at `key` the discounted sum of the rewards from each step to the end of its episode.
+    """Adds at `key` the sum of the rewards from each step to the end of its episode, discounted by `gamma`.
 
     Steps are drawn only once their episode has ended. With `key=("next", "reward")` it densifies a sparse
     reward: every step gets the reward that is still to come. At `step_key` it adds how many steps of the

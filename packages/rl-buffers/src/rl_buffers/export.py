@@ -19,7 +19,7 @@ _CHUNK_BYTES = 1 << 26
 
 
 def flat_episodes(buffer: ReplayBuffer, key: str = "episode") -> TensorDict:
-    """All stored steps as one TensorDict [step], one episode after another, numbered from 0 at `key`."""
+    """The steps of `buffer` as one TensorDict [step], episode after episode, numbered from 0 at `key`."""
     index, lengths = _episodes(buffer)
     steps = buffer.get(index)
     if key in steps:
@@ -34,8 +34,9 @@ def _episodes(buffer: ReplayBuffer) -> tuple[Tensor, Tensor]:
 
 
 def export_hdf5(buffer: ReplayBuffer, path: PathLike) -> None:
-    """Writes the steps in the order of `flat_episodes` to the group "steps", beside "episode_lengths".
+    """Writes the steps of `buffer` to the HDF5 file `path`.
 
+    They go to the group "steps" in the order of `flat_episodes`, beside "episode_lengths".
     Ragged entries are written end to end, beside their lengths. Non-tensor entries become JSON strings, and
     dtypes that NumPy lacks become float32. The steps pass through RAM a part at a time.
     """

@@ -107,12 +107,15 @@ class Forest:
         return self._children.get(_NO_PARENT, {}).get(key)
 
     def roots(self) -> list[int]:
+        """The nodes of the different first observations."""
         return list(self._children.get(_NO_PARENT, {}).values())
 
     def children(self, node: int) -> list[int]:
+        """The nodes that one step from `node` has led to."""
         return list(self._children.get(self._known(node), {}).values())
 
     def parent(self, node: int) -> int | None:
+        """The node before `node`, or None if that is a root."""
         parent = self._parents[self._known(node)]
         return None if parent == _NO_PARENT else parent
 
@@ -126,6 +129,7 @@ class Forest:
         return found
 
     def visits(self, node: int) -> int:
+        """How many of the written rollouts passed through `node`."""
         return self._visits[self._known(node)]
 
     def value(self, node: int) -> float:
@@ -146,6 +150,7 @@ class Forest:
         return self.steps(nodes[-2::-1])
 
     def save(self, path: PathLike) -> None:
+        """Writes the whole forest to the file `path`, atomically."""
         projection = self._observations.projection and asdict(self._observations.projection)
         parts = [part.state() for part in (self._observations, self._actions, self._steps)]
         nodes = self._children, self._parents, self._rewards, self._visits, self._totals
@@ -153,6 +158,7 @@ class Forest:
 
     @classmethod
     def load(cls, path: PathLike) -> "Forest":
+        """The forest that `save` wrote to `path`."""
         gamma, projection, observations, actions, steps, nodes = archive.read_value(path, "Forest")
         forest = cls(gamma)
         forest._observations = Hasher(projection and RandomProjection(**projection), observations)

@@ -17,6 +17,7 @@ class RandomProjection:
     """SimHash (Charikar, 2002): keys count as the same if they lie on the same sides of `bits` random planes.
 
     So keys that point in nearly the same direction tend to be the same. More bits tell more of them apart.
+    `seed` chooses the planes.
     """
 
     bits: int = 32

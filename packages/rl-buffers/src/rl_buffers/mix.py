@@ -49,6 +49,7 @@ class Mix:
         return np.array(self.weights, float)
 
     def sample(self, batch_size: int) -> TensorDict:
+        """One batch from all buffers. The share of one that has too little goes to the others."""
         missing, shares = require_count("batch_size", batch_size), self._shares()
         batches: list[tuple[int, TensorDict]] = []
         while missing and shares.any():

@@ -27,6 +27,7 @@ class RemoteBuffer:
     """A `ReplayBuffer` in a Ray actor. Pass this handle to tasks and actors; calls return when they are done.
 
     Args:
+        capacity: the most steps that it holds.
         actor_options: Ray's options for the actor, such as `num_gpus` or `name`.
         options: the arguments of `ReplayBuffer`.
     """
@@ -64,14 +65,17 @@ class RemoteBuffer:
 
     @property
     def available(self) -> int:
+        """As `ReplayBuffer.available`."""
         return self._call("available")
 
     @property
     def dropped_updates(self) -> int:
+        """As `ReplayBuffer.dropped_updates`."""
         return self._call("dropped_updates")
 
     @property
     def policy_version(self) -> int:
+        """As `ReplayBuffer.policy_version`."""
         return self._call("policy_version")
 
     @policy_version.setter
@@ -79,18 +83,23 @@ class RemoteBuffer:
         _ray().get(self._actor.advance.remote(version))
 
     def extend(self, data: Any, *, priority: Any = None) -> Tensor:
+        """As `ReplayBuffer.extend`: writes steps [time] or [env, time], and returns their ids."""
         return self._call("extend", data, priority=_plain(priority))
 
     def add(self, data: Any, *, priority: Any = None) -> Tensor:
+        """As `ReplayBuffer.add`: writes one step [] or [env], and returns the ids."""
         return self._call("add", data, priority=_plain(priority))
 
     def sample(self, batch_size: int | None = None) -> TensorDict:
+        """As `ReplayBuffer.sample`: returns a batch."""
         return self._call("sample", batch_size)
 
     def update_priority(self, index: Any, priority: Any) -> None:
+        """As `ReplayBuffer.update_priority`: sets the priorities of the rows `batch["index"]`."""
         self._call("update_priority", _plain(index), _plain(priority))
 
     def get(self, index: Any = None) -> TensorDict:
+        """As `ReplayBuffer.get`: returns the steps with these ids, or all."""
         return self._call("get", _plain(index))
 
     def save(self, path: PathLike) -> None:

@@ -93,6 +93,7 @@ class TensorMap:
         return leaves[_VALUE] if _VALUE in leaves else to_tensordict(leaves, shape, self._rows.device)
 
     def save(self, path: PathLike) -> None:
+        """Writes the whole map to the file `path`, atomically."""
         projection = self._hasher.projection and asdict(self._hasher.projection)
         state = (
             self._key_dims,
@@ -106,6 +107,7 @@ class TensorMap:
 
     @classmethod
     def load(cls, path: PathLike) -> "TensorMap":
+        """The map that `save` wrote to `path`."""
         key_dims, projection, hasher, rows, positions, free = archive.read_value(path, "TensorMap")
         table = cls(key_dims)
         table._hasher, table._rows = Hasher(projection and RandomProjection(**projection), hasher), Rows(rows)

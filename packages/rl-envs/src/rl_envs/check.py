@@ -11,7 +11,7 @@ from .specs import name, require_layout
 
 
 def check_env(env: Env, *, steps: int = 100, seeded: bool = True) -> None:
-    """Runs `env` on random actions and raises a ValueError that explains every fault it finds.
+    """Runs `env` for `steps` random steps, and raises a ValueError that explains every fault it finds.
 
     It looks for values outside their specs, arrays that change after they were returned, and, unless
     `seeded` is False, faults of seeding, partial resets and saving. Episodes under way are lost.

@@ -39,7 +39,7 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Every (path, leaf) of columns or of a composite spec."""
+    """Every (path, leaf) of `tree`, which is columns or a composite spec. Paths begin with `path`."""
     if isinstance(tree, Mapping):
         for key, value in tree.items():
             yield from leaves(value, (*path, key))
@@ -48,7 +48,7 @@ def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
 
 
 def lookup(tree: Any, key: Key) -> Any:
-    """The entry at a plain or nested key, or None."""
+    """The entry of `tree` at a plain or nested `key`, or None."""
     for part in (key,) if isinstance(key, str) else key:
         if not isinstance(tree, Mapping) or part not in tree:
             return None
@@ -63,12 +63,12 @@ def assign(tree: Columns, key: Key, value: Any) -> Columns:
 
 
 def take(tree: Any, rows: Any) -> Any:
-    """The given rows of each leaf."""
+    """The rows `rows` of each leaf of `tree`."""
     return map_leaves(lambda leaf: leaf[rows], tree)
 
 
 def put(tree: Any, rows: Any, values: Any) -> Any:
-    """A copy of `tree` with the given row numbers replaced. Gradients flow through both."""
+    """A copy of `tree` that has `values` in the rows numbered `rows`. Gradients flow through both."""
     if type(tree) is dict:
         return {key: put(leaf, rows, values[key]) for key, leaf in tree.items()}
     if type(values) is np.ndarray:
@@ -83,7 +83,7 @@ def to_array(leaf: Any) -> np.ndarray:
 
 
 def to_arrays(tree: Any) -> Any:
-    """Columns of NumPy arrays."""
+    """`tree` with NumPy arrays as its leaves."""
     return map_leaves(to_array, tree)
 
 
@@ -92,7 +92,7 @@ def to_tensor(leaf: Any) -> torch.Tensor:
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
-    """Columns of tensors on `device`."""
+    """`tree` with tensors on `device` as its leaves."""
     return map_leaves(lambda leaf: to_tensor(leaf).to(device), tree)
 
 
@@ -103,14 +103,14 @@ def copied(tree: Any) -> Any:
 
 
 def from_tensordict(value: Any) -> Any:
-    """A TensorDict as columns. A tensor is returned as it is."""
+    """The TensorDict `value` as columns, without copying. A tensor is returned as it is."""
     if isinstance(value, torch.Tensor) or not isinstance(value, dict | TensorDictBase):
         return value
     return {k: v if type(v) is torch.Tensor else from_tensordict(v) for k, v in value.items()}
 
 
 def to_tensordict(tree: Columns, batch_size: Sequence[int]) -> TensorDict:
-    """Wraps columns without copying or checking them."""
+    """`tree` as a TensorDict of `batch_size`. Nothing is copied or checked."""
     entries: dict = {
         key: to_tensordict(value, batch_size) if type(value) is dict else to_tensor(value)
         for key, value in tree.items()

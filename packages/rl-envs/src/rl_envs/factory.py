@@ -65,6 +65,7 @@ def make(
     simulator, or a subclass of `Env`. A list mixes tasks: env `i` runs task `i % len(id)`.
     The envs run here, on `threads` threads, or spread over `workers` processes that must answer within
     `worker_timeout` seconds. `transforms` are applied to the whole batch, the first nearest the simulator.
+    The same `seed` gives the same episodes. Without one, they differ each time.
     """
     mixed = isinstance(id, list | tuple)
     tasks: list[Any] = list(id) if isinstance(id, list | tuple) else [id]
@@ -101,6 +102,7 @@ def wrap(
     """Adapts a simulator, or a list of single ones, by the protocol it speaks. Options go to the adapter.
 
     Results are on `device`: by default the CPU, or the device of a simulator that holds tensors.
+    `seed` and `transforms` are as for `make`.
     """
     if isinstance(simulator, list | tuple) or (adapter := _batch_adapter(simulator)) is None:
         singles = simulator if isinstance(simulator, list | tuple) else [simulator]

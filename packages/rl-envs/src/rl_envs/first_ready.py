@@ -15,7 +15,8 @@ from .seeding import derive
 class FirstReady:
     """Steps several envs with the same specs side by side, each as a unit and with its own transforms.
 
-    Each is driven by a thread, so they overlap if they run in a worker (`make(..., workers=1)`), wait for
+    `makers` has a function for each env, which builds it.
+    Each env is driven by a thread, so they overlap if they run in a worker (`make(..., workers=1)`), wait for
     something, or release the GIL. Rows are numbered through all of them, in the entry `env_id`.
     """
 
@@ -79,6 +80,7 @@ class FirstReady:
         return joined.set("env_id", torch.cat([self._ids[part] for part in parts]).to(self.envs[0].device))
 
     def close(self) -> None:
+        """Waits for the steps under way, and closes all envs."""
         self._pool.shutdown()
         for env in self.envs:
             env.close()

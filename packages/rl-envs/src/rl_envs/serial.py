@@ -44,6 +44,7 @@ class Simulator:
         raise NotImplementedError
 
     def load_state_dict(self, saved: Any) -> None:
+        """Goes on from what `state_dict` returned."""
         raise NotImplementedError
 
     def close(self) -> None:

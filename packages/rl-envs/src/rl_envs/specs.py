@@ -17,7 +17,9 @@ class EnvSpecs:
     state: Composite
     """What a policy sees after every reset and step: `observation`, and maybe `action_mask` or others."""
     action: Spec
+    """What a policy writes at `action`."""
     reward: Spec = field(default_factory=lambda: Unbounded(shape=()))
+    """The reward of one step. By default one float32."""
     outcome: Composite = field(default_factory=lambda: Composite({}))
     """Further entries that only a step gives, such as `agent_reward`. They are recorded under `next`."""
 
@@ -28,6 +30,7 @@ class EnvSpecs:
         return Composite({**self.state, **self.outcome, **ends}, device=self.action.device)
 
     def to(self, device: torch.device) -> "EnvSpecs":
+        """The same specs on `device`."""
         return EnvSpecs(**{part: spec.to(device) for part, spec in vars(self).items()})
 
 

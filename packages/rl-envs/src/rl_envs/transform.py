@@ -1,7 +1,7 @@
 """The base class of transforms, and the chain that applies them between a simulator and its caller."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -9,9 +9,6 @@ from torch import Tensor, nn
 
 from .columns import Columns, from_tensordict, map_leaves, put, take, to_tensordict
 from .specs import EnvSpecs
-
-if TYPE_CHECKING:
-    from .env import Env
 
 REWARDS = ("reward", "agent_reward")
 
@@ -70,14 +67,15 @@ class Inner:
 
     def __init__(
         self,
-        env: "Env",
+        env: Any,
         specs: EnvSpecs,
         reset: Callable[[Tensor], Columns],
         step: Callable[[Columns, Tensor], Columns],
     ) -> None:
         self.env = env
-        """For `num_envs`, `device`, `training`, `generator` and `call`."""
+        """The `Env`, for `num_envs`, `device`, `training`, `generator` and `call`."""
         self.specs = specs
+        """The specs inside this transform."""
         self.reset = reset
         """`reset(rows)` gives the first states of new episodes in those envs."""
         self.step = step

@@ -16,6 +16,7 @@ Key = str | tuple[str, ...]
 class Composite(Spec, Mapping[Any, Any]):
     """A read-only mapping of specs, nested to any depth. A tuple of strings is a path into it.
 
+    It takes its `entries` as a mapping, or as keyword arguments.
     Every entry's shape begins with `shape`, whose dimensions may have `names`. A sequence of specs
     stands for a tuple and gets the keys "0", "1", ... Keys that the spec lacks are ignored in values.
     """

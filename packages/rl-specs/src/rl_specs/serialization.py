@@ -39,7 +39,7 @@ def to_json(spec: Spec) -> str:
 
 
 def from_json(text: str, device: Device = None) -> Any:
-    """The spec that `to_json` wrote."""
+    """The spec that `to_json` wrote as `text`, on `device`."""
     try:
         document = json.loads(text)
         if document["version"] != VERSION:

@@ -16,6 +16,7 @@ from .spec import Device, Shape, Spec, as_size, digits, positions
 class Stacked(Spec):
     """Unlike Composites side by side, such as those of unlike agents. `stack` builds one.
 
+    `parts` are those Composites, in the flat order of `shape`.
     Members are lazily stacked TensorDicts: `value[..., i]` holds the entries of `spec[i]`.
     """
 
@@ -98,7 +99,10 @@ class Stacked(Spec):
 
 
 def stack(specs: Sequence[Spec], dim: int = 0) -> Any:
-    """The spec of stacked values. Unlike Composites give a `Stacked`; others may differ only in bounds."""
+    """The spec of values of `specs` that are stacked along `dim`.
+
+    Unlike Composites give a `Stacked`. Other specs may differ only in their bounds.
+    """
     if not specs or len({spec.device for spec in specs}) > 1:
         raise ValueError("stack takes one or more specs on one device.")
     stacked = _dense(specs)

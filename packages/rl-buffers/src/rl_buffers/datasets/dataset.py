@@ -42,6 +42,7 @@ class Dataset(ReplayBuffer):
         return self._contents.store.read_one(self._episodes()[0], field.key)
 
     def episode_lengths(self) -> Tensor:
+        """The number of steps of each episode, in the order of `episode_ids`."""
         return torch.from_numpy(self._episodes()[1])
 
     def episode_returns(self) -> Tensor:
@@ -70,6 +71,7 @@ def load(source: Source, *, format: str | None = None, compress: bool = False, *
     """`source` as a read-only buffer. It is converted once, and again if its files change.
 
     `options` are those of the format, and those of `ReplayBuffer` such as `sampler`, `unit` and `seed`.
+    With `compress`, the converted copy keeps large entries compressed, as `Storage(compress=True)` does.
     """
     sampling = {name: options.pop(name) for name in _BUFFER_OPTIONS & options.keys()}
     if sampling.get("seed") is None:

@@ -31,8 +31,9 @@ _D4RL_NAMES: dict[Key, str] = {
 
 
 def write(episodes: Iterable[Any], destination: str | os.PathLike[str], **options: Any) -> None:
-    """Writes episodes `[time]` in the format of the suffix, or to `minari:ID`. A file is replaced at once.
+    """Writes `episodes`, each `[time]`, to `destination`, which is a file or `minari:ID`.
 
+    A file's suffix gives its format, and the file is replaced at once.
     `options` are `compress` for a buffer, and those of `minari.create_dataset_from_buffers`.
     """
     named = ((f"Episode {number}", steps) for number, steps in enumerate(episodes))

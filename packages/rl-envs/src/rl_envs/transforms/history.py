@@ -51,7 +51,10 @@ class Window(Live):
 
 
 class FrameStack(Window):
-    """The last `frames` values, oldest first, in a new first dimension or joined along the spec's `dim`."""
+    """The last `frames` values, oldest first, in a new first dimension or joined along the spec's `dim`.
+
+    It reads `key`, and writes to `out`, by default in its place.
+    """
 
     def __init__(
         self, frames: int, dim: int | None = None, key: Key = "observation", out: Key | None = None
@@ -71,7 +74,10 @@ class FrameStack(Window):
 
 
 class MaxPool(Window):
-    """The maximum of the last `frames` values, which shows sprites that flicker."""
+    """The maximum of the last `frames` values, which shows sprites that flicker.
+
+    It reads `key`, and writes to `out`, by default in its place.
+    """
 
     def __init__(self, frames: int = 2, key: Key = "observation", out: Key | None = None) -> None:
         super().__init__(frames, key, out)

@@ -45,7 +45,7 @@ class Rename(Replayable):
 
 
 class Select(Replayable):
-    """Keeps only these entries of the dict at `key`."""
+    """Keeps only the entries `names` of the dict at `key`."""
 
     def __init__(self, *names: Key, key: Key = "observation") -> None:
         if not names:
@@ -70,7 +70,7 @@ class Select(Replayable):
 
 
 class Exclude(Replayable):
-    """Drops these entries."""
+    """Drops the entries at `keys`."""
 
     def __init__(self, *keys: Key) -> None:
         super().__init__()
@@ -88,9 +88,9 @@ class Exclude(Replayable):
 
 
 class Combine(Replayable):
-    """Writes `function(*tensors)` to `out`. A key that holds a dict gives its tensors, sorted by name.
+    """Writes `function(*tensors)` to `out`, given the tensors at `keys`.
 
-    Without `spec`, the spec is inferred from a trial call.
+    A key that holds a dict gives its tensors, sorted by name. Without `spec`, a trial call infers the spec.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class Combine(Replayable):
 
 
 class Concatenate(Combine):
-    """Joins entries along dimension `dim` of their specs. By default it flattens them into one vector."""
+    """Joins the entries at `keys` into `out`, along their specs' `dim`, or by default as one flat vector."""
 
     def __init__(
         self, keys: Sequence[Key] = "observation", out: Key = "observation", dim: int | None = None
@@ -139,7 +139,7 @@ class Concatenate(Combine):
 
 
 class Stack(Concatenate):
-    """Joins entries of one shape along a new dimension `dim` of their spec."""
+    """Joins the entries at `keys`, which have one shape, into `out`, along a new dimension `dim`."""
 
     def __init__(self, keys: Sequence[Key] = "observation", out: Key = "observation", dim: int = 0) -> None:
         super().__init__(keys, out, dim)
@@ -149,7 +149,10 @@ class Stack(Concatenate):
 
 
 class Hash(Combine):
-    """Adds an int64 fingerprint of the entries' bytes, the same in every run. It is not cryptographic."""
+    """Writes to `out` an int64 fingerprint of the bytes at `keys`.
+
+    It is the same in every run, and is not cryptographic.
+    """
 
     def __init__(self, keys: Sequence[Key] = "observation", out: Key = "hash") -> None:
         super().__init__(_fingerprint, keys, out)

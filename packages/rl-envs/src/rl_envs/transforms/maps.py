@@ -105,7 +105,7 @@ class Flatten(Map):
 
 
 class Permute(Map):
-    """Reorders the dimensions of the spec. `Permute((2, 0, 1))` puts an image's channels first."""
+    """Puts the spec's dimensions in the order `dims`. `Permute((2, 0, 1))` puts an image's channels first."""
 
     def __init__(self, dims: Sequence[int], key: Key = "observation", out: Key | None = None) -> None:
         super().__init__(self._permute, key, out)
@@ -178,7 +178,7 @@ class Sign(Shaping):
 
 
 class WeightedSum(Map):
-    """Turns a vector of rewards, one for each objective, into one reward."""
+    """Turns a vector of rewards into one reward, with one of `weights` for each objective."""
 
     weights: Tensor
 

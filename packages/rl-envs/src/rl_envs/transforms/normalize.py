@@ -82,7 +82,7 @@ class Running(Replayable):
 
 
 class Normalize(Running):
-    """Standardises each floating-point element under `key` by its running moments, and clips it."""
+    """Standardises each floating-point element under `key` by its running moments, within ±`clip`."""
 
     def __init__(self, key: Key = "observation", clip: float = 10.0) -> None:
         super().__init__(clip)
@@ -132,7 +132,7 @@ class Normalize(Running):
 
 
 class NormalizeReward(Running):
-    """Divides rewards by the running deviation of the discounted return, and clips them.
+    """Divides rewards by the running deviation of the return, discounted by `gamma`, within ±`clip`.
 
     An env in evaluation gives raw rewards. Agents' rewards are divided by the same number as the team's.
     """

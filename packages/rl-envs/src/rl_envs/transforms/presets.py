@@ -34,8 +34,15 @@ def atari(
 ) -> list[Transform]:
     """Transforms that give uint8 `[frames, size, size]` from an ALE env made with `frameskip=1`.
 
-    With `obs_type="grayscale"` the emulator does the conversion, which is faster. `end_of_life` needs
-    `info_keys=["lives"]`.
+    With `obs_type="grayscale"` the emulator does the conversion, which is faster.
+
+    Args:
+        noops: an episode starts with up to this many idle steps.
+        repeat: frames for which each action is held.
+        size: the width and height of a frame.
+        frames: how many frames are stacked.
+        sign_rewards: rewards become -1, 0 or 1 in training.
+        end_of_life: a lost life ends the episode in training. It needs `info_keys=["lives"]`.
     """
     return [
         EveryFrame(),

@@ -100,7 +100,10 @@ class KLPenalty(Replayable):
 
 
 class TargetReturn(Live):
-    """Shows the return still to be earned, `target` less the rewards so far, to a Decision Transformer."""
+    """Shows at `out` the return still to be earned, for a Decision Transformer.
+
+    That is `target` less the episode's rewards so far.
+    """
 
     def __init__(self, target: Any, out: Key = "target_return") -> None:
         super().__init__()
