@@ -107,7 +107,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         self._passes, self._queued_version = 0, self._index.version
         return self
 
-    def _settled(self) -> Any:
+    def _lock_after_prefetch(self) -> Any:
         """The lock, once the batches that were ordered earlier are made."""
         if self._prefetcher:
             self._prefetcher.settle()
@@ -134,7 +134,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
     def available(self) -> int:
         """How many different steps, slices, episodes or groups can be drawn now."""
         queued = self._prefetcher.ready() if self._prefetcher and self.sampler._rules().get("takes") else []
-        with self._settled():
+        with self._lock_after_prefetch():
             self._index.recover()
             return self._index.available + sum(len(batch) for batch in queued if batch is not None)
 
@@ -150,7 +150,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
 
     @policy_version.setter
     def policy_version(self, version: int) -> None:
-        with self._settled():
+        with self._lock_after_prefetch():
             self._index.advance_version(version)
 
     def extend(self, data: Any, *, priority: Any = None) -> Tensor:
@@ -169,7 +169,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         if self._source is not None:
             raise RuntimeError("This buffer is read-only. Load it without read_only to write to it.")
         if type(data) is TensorDict and priority is None:
-            with self._settled():
+            with self._lock_after_prefetch():
                 writer = self._contents.direct_writer
                 if writer is not None and (ids := writer.write(data, data.batch_size, time_dims)) is not None:
                     return ids
@@ -186,7 +186,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
 
     def _try_write(self, leaves: Leaves, shape: Shape | None, priority: Any, time_dims: int) -> Any:
         contents, limit = self._contents, self._options.rate_limit
-        with self._settled():
+        with self._lock_after_prefetch():
             if shape is None:
                 shape = contents.layout.batch_shape(leaves) if contents.layout else None
                 shape = guess_batch_shape(leaves, time_dims) if shape is None else shape
@@ -206,7 +206,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         """Draws a batch, which is the caller's own. Raises EmptyError if there is too little to draw."""
         count = self._batch_size(batch_size)
         if (limit := self._options.rate_limit) is not None:
-            return limit._wait(partial(self._next_paid, limit, count), "writes")
+            return limit._wait(partial(self._next_limited, limit, count), "writes")
         if (batch := self._next(count, True)) is None:
             raise EmptyError(self._explain_shortage(count))
         return batch
@@ -226,9 +226,9 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         stale = "" if self._options.max_staleness is None else " within max_staleness"
         return f"{held} as {self._options.unit} by {self.sampler}{stale}: too few for a batch of {count}."
 
-    def _next_paid(self, limit: RateLimit, count: int) -> Any:
+    def _next_limited(self, limit: RateLimit, count: int) -> Any:
         with self._lock:
-            if not limit._book(self._index, count):
+            if not limit._reserve(self._index, count):
                 return None
         batch = None
         try:
@@ -262,7 +262,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             self._index.recover()
             if new_epoch:
                 sampler._begin_epoch(self._index, count)
-            if (drawn := sampler._draw(self._index, count)) is None:
+            if (drawn := sampler._sample(self._index, count)) is None:
                 return None
             if (reader := contents.direct_reader) is not None:
                 batch = reader.read(drawn[0], drawn[1], wrap, torch.Size(drawn[0].shape))
@@ -317,13 +317,13 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         For slices, episodes and groups, `priority` is [batch], or [batch, time] with padding ignored.
         """
         ids, values = per_anchor(index, priority, self._prioritized(), self._options.unit)
-        with self._settled():
+        with self._lock_after_prefetch():
             self._index.update(ids, values)
 
     def priority(self, index: Any) -> Tensor:
         """The priorities of stored rows, in float64."""
         self._prioritized()
-        with self._settled():
+        with self._lock_after_prefetch():
             return torch.from_numpy(self._index.priorities(self._slots(index)))
 
     def get(self, index: Any = None) -> TensorDict:
@@ -331,7 +331,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         contents = self._contents
         with self._lock:
             self._index.recover()
-            slots = contents.living() if index is None else self._slots(index)
+            slots = contents.occupied_slots() if index is None else self._slots(index)
             leaves = contents.store.read(slots, contents.store.keys) if contents.layout else {}
             leaves["index",] = torch.from_numpy(self._index.ids(slots)).to(contents.device)
         return to_tensordict(leaves, slots.shape, contents.device)
@@ -349,7 +349,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
         """The ids of all stored steps, oldest first."""
         with self._lock:
             self._index.recover()
-            return torch.from_numpy(self._index.ids(self._contents.living()))
+            return torch.from_numpy(self._index.ids(self._contents.occupied_slots()))
 
     def episode_ids(self) -> list[Tensor]:
         """The ids of what is stored of each episode, finished or not, in the order of their last steps."""

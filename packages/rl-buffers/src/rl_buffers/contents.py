@@ -211,14 +211,14 @@ class Contents:
         fields = self.layout.fields if self.layout else {}
         return {key for key, field in fields.items() if kind in (None, field.kind)}
 
-    def living(self) -> np.ndarray:
+    def occupied_slots(self) -> np.ndarray:
         """The slots that hold a row, oldest first."""
         ids = self.index.ids(np.arange(self.index.filled))
         return np.sort(ids[ids >= 0]) % self.options.capacity
 
     def tails(self) -> np.ndarray:
         """The last stored row of each episode, oldest first."""
-        slots = self.living()
+        slots = self.occupied_slots()
         return slots[self.index.next(slots) < 0]
 
     def used(self) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Goals:
         old = self.store.read(slots, (self.achieved, self.desired, REWARD, TERMINATED, TRUNCATED, DONE))
         achieved, desired = old.pop(self.achieved), old.pop(self.desired)
 
-        def judge(function: Callable[[Tensor, Tensor], Any], goals: Tensor, like: Tensor) -> Tensor:
+        def evaluate(function: Callable[[Tensor, Tensor], Any], goals: Tensor, like: Tensor) -> Tensor:
             result = torch.as_tensor(
                 function(achieved.flatten(0, slots.ndim - 1), goals.flatten(0, slots.ndim - 1))
             )
@@ -85,12 +85,12 @@ class Goals:
             return result.to(like).reshape(like.shape)
 
         goals = self._spread(desired)
-        new = {REWARD: judge(self.options.reward, goals, old[REWARD])}
+        new = {REWARD: evaluate(self.options.reward, goals, old[REWARD])}
         if self.options.terminated is not None:
             was = old[TERMINATED].bool()
             # An end that the old goal does not explain, such as a fall, is an end under any goal.
-            now = judge(self.options.terminated, goals, was) | (
-                was & ~judge(self.options.terminated, desired, was)
+            now = evaluate(self.options.terminated, goals, was) | (
+                was & ~evaluate(self.options.terminated, desired, was)
             )
             # An episode that stopped at the old goal is, for the new one, merely cut short.
             truncated = (was & ~now) | (old[TRUNCATED].bool() if TRUNCATED in old else False)

@@ -39,9 +39,9 @@ class RateLimit:
 
     def _holds_writers(self, index: Any, sampler: Sampler) -> bool:
         """Never while samplers are short of rows, or each side would wait for the other."""
-        return self._unused_steps(index) > self.slack and sampler._can_draw(index, max(index.wanted, 1))
+        return self._unused_steps(index) > self.slack and sampler._can_sample(index, max(index.wanted, 1))
 
-    def _book(self, index: Any, count: int) -> bool:
+    def _reserve(self, index: Any, count: int) -> bool:
         """Pays for draws before they are made, so that two samplers cannot spend one step."""
         index.wanted = count
         if paid := self._unused_steps(index) >= 0:

@@ -66,7 +66,7 @@ class Mix:
 
     def _split(self, count: int, shares: np.ndarray) -> list[int]:
         """One random offset rounds all the counts: each is right on average and off by less than one."""
-        with self.buffers[0]._settled():
+        with self.buffers[0]._lock_after_prefetch():
             offset = self.buffers[0]._index.uniform(1)
         sums = np.cumsum(shares)
         return np.diff((sums / sums[-1] * count + offset).astype(int).clip(0, count), prepend=0).tolist()

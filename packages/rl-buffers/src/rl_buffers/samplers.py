@@ -7,7 +7,7 @@ import numpy as np
 
 from .checks import require_between, require_count
 
-Draw = tuple[np.ndarray, np.ndarray | None]
+Sampled = tuple[np.ndarray, np.ndarray | None]
 
 
 class EmptyError(ValueError):
@@ -41,12 +41,12 @@ class Sampler:
     def _begin_epoch(self, index: Any, count: int) -> None:
         """Starts a new pass over the rows, if the last one is over."""
 
-    def _can_draw(self, index: Any, count: int) -> bool:
+    def _can_sample(self, index: Any, count: int) -> bool:
         return index.available > 0
 
-    def _draw(self, index: Any, count: int) -> Draw | None:
+    def _sample(self, index: Any, count: int) -> Sampled | None:
         """The slots of the anchors and their importance weights, or None if there are too few."""
-        return index.draw(count, 0.0, False) if self._can_draw(index, count) else None
+        return index.draw(count, 0.0, False) if self._can_sample(index, count) else None
 
 
 @dataclass
@@ -63,15 +63,15 @@ class WithoutReplacement(Sampler):
     def _rules(self) -> dict[str, Any]:
         return {"takes": True}
 
-    def _can_draw(self, index: Any, count: int) -> bool:
+    def _can_sample(self, index: Any, count: int) -> bool:
         return index.available >= (count if self.drop_last else 1)
 
     def _begin_epoch(self, index: Any, count: int) -> None:
-        if not self._can_draw(index, count):
+        if not self._can_sample(index, count):
             index.refill()
 
-    def _draw(self, index: Any, count: int) -> Draw | None:
-        return index.draw(min(count, index.available), 0.0, False) if self._can_draw(index, count) else None
+    def _sample(self, index: Any, count: int) -> Sampled | None:
+        return index.draw(min(count, index.available), 0.0, False) if self._can_sample(index, count) else None
 
 
 @dataclass
@@ -81,7 +81,7 @@ class ConsumeOnce(Sampler):
     def _rules(self) -> dict[str, Any]:
         return {"takes": True}
 
-    def _can_draw(self, index: Any, count: int) -> bool:
+    def _can_sample(self, index: Any, count: int) -> bool:
         return index.available >= count
 
 
@@ -123,7 +123,7 @@ class Prioritized(Sampler):
     def _rules(self) -> dict[str, Any]:
         return {"weighted": True}
 
-    def _can_draw(self, index: Any, count: int) -> bool:
+    def _can_sample(self, index: Any, count: int) -> bool:
         return index.total > 0
 
     def _exponent(self, batch: int) -> float:
@@ -136,8 +136,8 @@ class Prioritized(Sampler):
     def _beta(self, batch: int) -> float:
         return self.beta(batch) if isinstance(self.beta, Linear) else self.beta
 
-    def _draw(self, index: Any, count: int) -> Draw | None:
+    def _sample(self, index: Any, count: int) -> Sampled | None:
         batch = index.batches
         if (alpha := self._exponent(batch)) != index.alpha:
             index.alpha = alpha
-        return index.draw(count, self._beta(batch), True) if self._can_draw(index, count) else None
+        return index.draw(count, self._beta(batch), True) if self._can_sample(index, count) else None

@@ -32,7 +32,7 @@ class Dataset(ReplayBuffer):
 
     def seed(self, seed: int) -> None:
         """Restarts the draws. The same seed gives the same batches."""
-        with self._settled():
+        with self._lock_after_prefetch():
             self._index.seed(seed % 2**64)
 
     def column(self, key: NestedKey) -> Tensor:

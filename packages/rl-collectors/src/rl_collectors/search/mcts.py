@@ -15,7 +15,7 @@ from rl_specs import Categorical
 
 from ..worker import device_of
 from .scores import PUCT, Score
-from .tree import Trees, draw
+from .tree import Trees, sample
 
 MAX_EDGES = 2**27
 """Envs times simulations times actions. An edge takes 29 bytes."""
@@ -94,7 +94,7 @@ class MCTS(nn.Module):
         if not value.isfinite().all():
             raise ValueError("The search met NaN or infinity in the network's output or the env's rewards.")
         if self.training and self.temperature > 0:
-            action = draw((edges.visits / edges.visits.amax(-1, keepdim=True)) ** (1 / self.temperature))
+            action = sample((edges.visits / edges.visits.amax(-1, keepdim=True)) ** (1 / self.temperature))
         else:
             # Of the most visited actions, the one with the best mean.
             action = edges.mean.where(edges.visits == edges.visits.amax(-1, keepdim=True), -math.inf).argmax(
@@ -111,7 +111,7 @@ class MCTS(nn.Module):
         self._env.generator.manual_seed(int(torch.randint(2**62, ())))
         going = torch.ones(count, dtype=torch.bool, device=self._env.device)
         device = device_of(self) or going.device
-        prior, legal, value = self._judge(roots, going, device)
+        prior, legal, value = self._evaluate(roots, going, device)
         if self.training and self.noise:
             sample = torch.distributions.Gamma(torch.full_like(prior, self.noise_alpha), 1.0).sample() * legal
             prior = prior.lerp(sample / sample.sum(-1, keepdim=True), self.noise)
@@ -128,7 +128,7 @@ class MCTS(nn.Module):
             path, last = trees.walk()
             before = map_leaves(lambda column, rows=last: column.index_select(0, rows), states)
             after, discount, ended = self._step(before, trees.action.take(last))
-            prior, legal, value = self._judge(after, ~ended, device)
+            prior, legal, value = self._evaluate(after, ~ended, device)
             value = value.masked_fill(after["terminated"], 0.0)
             move = {"reward": after["reward"].float(), "discount": discount, "ended": ended}
             trees.grow(path, last, **move, prior=prior, legal=legal, value=value)
@@ -147,7 +147,7 @@ class MCTS(nn.Module):
         mask = state.get("action_mask")
         return rows.new_ones(len(rows), self._actions, dtype=torch.bool) if mask is None else mask.bool()
 
-    def _judge(self, state: Columns, going: Tensor, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _evaluate(self, state: Columns, going: Tensor, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The prior, the legal actions and the mover's value of each state. `device` is the network's."""
         legal = self._legal(state, going)
         if self.network is None:
@@ -172,7 +172,7 @@ class MCTS(nn.Module):
                 rows, factor, state = rows[going], factor[going], take(state, going)
             if len(rows) == 0:
                 break
-            state, discount, ended = self._step(state, draw(self._legal(state, rows).float()))
+            state, discount, ended = self._step(state, sample(self._legal(state, rows).float()))
             total[rows] += factor * state["reward"]
             factor, going = factor * discount, ~ended
         return total

@@ -11,7 +11,7 @@ SINK = 0
 """The node that a walk stays in once it has left its tree. Passing through it changes no return."""
 
 
-def draw(weights: Tensor) -> Tensor:
+def sample(weights: Tensor) -> Tensor:
     """One index for each row, in proportion to `weights`. A weight of 0 is never drawn."""
     race = weights / torch.empty_like(weights).exponential_()
     return race.masked_fill_(weights == 0, -1).argmax(-1)
@@ -136,7 +136,7 @@ class Trees:
         edges = self.edges(nodes)
         scores = self._score(edges)
         if self._score.draws:
-            action = draw(scores.where(edges.legal, 0.0))
+            action = sample(scores.where(edges.legal, 0.0))
             self._rarity.index_copy_(0, nodes, 1 / scores.gather(1, action.unsqueeze(1)).squeeze(1))
         else:
             action = scores.where(edges.legal, -math.inf).max(-1).indices

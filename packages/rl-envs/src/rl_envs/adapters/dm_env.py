@@ -86,12 +86,12 @@ class SuiteSimulator(DmSimulator):
     def reset(self, seed: int | None) -> Columns:
         if seed is not None:
             self.simulator.task.random.seed(seed)
-        self._draws_at_reset = self.simulator.task.random.get_state(legacy=False)
+        self._samples_at_reset = self.simulator.task.random.get_state(legacy=False)
         return super().reset(None)
 
     def state_dict(self) -> dict[str, Any]:
         env = self.simulator
-        draws = (self._draws_at_reset, env.task.random.get_state(legacy=False))
+        draws = (self._samples_at_reset, env.task.random.get_state(legacy=False))
         return {
             "draws": [map_leaves(lambda leaf: np.asarray(leaf).tolist(), own) for own in draws],
             "physics": save_physics(env.physics.model.ptr, env.physics.data.ptr),

@@ -28,7 +28,7 @@ class _Rows:
         self.count = lengths.pop()
         self.spec = infer(self.columns, batch_ndim=1)
 
-    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
         return torch.randint(self.count, (count,), generator=generator, device=generator.device)
 
 
@@ -61,7 +61,7 @@ class Model(TensorEnv):
         self._starts = rows
 
     def initial(self, count: int) -> Columns:
-        return {"observation": take(self._starts.columns, self._starts.draw(count, self.generator))}
+        return {"observation": take(self._starts.columns, self._starts.sample(count, self.generator))}
 
     def transition(self, state: Columns, action: Any) -> Columns:
         count = len(next(leaves(action))[1])
@@ -111,7 +111,7 @@ class Bandit(TensorEnv):
         super().__init__(specs, num_envs=num_envs, device=device)
 
     def initial(self, count: int) -> Columns:
-        row = self._features.draw(count, self.generator)
+        row = self._features.sample(count, self.generator)
         return {"observation": take(self._features.columns, row), "row": row}
 
     def transition(self, state: Columns, action: Tensor) -> Columns:

@@ -28,7 +28,7 @@ class Answers:
         """The share of the action's elements that are right."""
         return (action == self.right(cue)).float().reshape(*cue.shape, -1).mean(-1)
 
-    def draw_mask(self, cue: Tensor, generator: Generator) -> Any:
+    def sample_mask(self, cue: Tensor, generator: Generator) -> Any:
         """A random set of legal actions that includes the right one."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class MaskedChoices(Answers):
         chosen, right = action.reshape(*cue.shape, -1), self.right(cue).reshape(*cue.shape, -1)
         return ((chosen == right) | (chosen == self._tempting)).float().mean(-1)
 
-    def draw_mask(self, cue: Tensor, generator: Generator) -> Tensor:
+    def sample_mask(self, cue: Tensor, generator: Generator) -> Tensor:
         mask = torch.rand(*cue.shape, len(self._odds), generator=generator, device=cue.device) < self._odds
         return mask.scatter(-1, self.right(cue).reshape(*cue.shape, -1) + self._offsets, True)
 
@@ -90,8 +90,8 @@ class Hybrid(Answers):
     def score(self, cue: Tensor, action: Any) -> Tensor:
         return (self._choice.score(cue, action["choice"]) + self._amount.score(cue, action["amount"])) / 2
 
-    def draw_mask(self, cue: Tensor, generator: Generator) -> Any:
-        return {"choice": self._choice.draw_mask(cue, generator)}
+    def sample_mask(self, cue: Tensor, generator: Generator) -> Any:
+        return {"choice": self._choice.sample_mask(cue, generator)}
 
     def legal(self, mask: Any, action: Any) -> Tensor:
         return self._choice.legal(mask["choice"], action["choice"])

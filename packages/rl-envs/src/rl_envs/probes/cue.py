@@ -76,7 +76,7 @@ class _Puzzle:
             "time": time,
         }
         if self._masked:
-            state["action_mask"] = self.answers.draw_mask(cue, generator)
+            state["action_mask"] = self.answers.sample_mask(cue, generator)
         return state
 
 

@@ -50,7 +50,7 @@ class Resize(Monotone):
         planes = _with_channels(image).movedim(-1, -3).float()
         if self.mode == "area":
             down, across = (
-                _footprints(old, new, image.device)
+                _area_weights(old, new, image.device)
                 for old, new in zip(planes.shape[-2:], self.size, strict=True)
             )
             scaled = down @ (planes @ across.T)
@@ -185,7 +185,7 @@ def _pair(size: Size) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=16)
-def _footprints(old: int, new: int, device: torch.device) -> Tensor:
+def _area_weights(old: int, new: int, device: torch.device) -> Tensor:
     """The share `[new, old]` that each old pixel has in each new one."""
     edges, pixel = torch.linspace(0, old, new + 1, dtype=torch.float64)[:, None], torch.arange(old)
     overlap = torch.minimum(edges[1:], pixel + 1) - torch.maximum(edges[:-1], pixel)
