@@ -25,18 +25,9 @@ ENV_METHODS = {
 }
 # Private names that a package still takes. The lists only shrink.
 KNOWN = {
-    "rl_llm": {"rl_objectives.shapes.require_same_shape"},
     "rl_trainers": {
         "._inner_specs",
         "rl_collectors.backends.ray.connect",
-        "rl_llm.conversations.splits.hold_out",
-        "rl_llm.log_probs.token_log_probs",
-        "rl_llm.losses.Average",
-        "rl_llm.losses.Estimator",
-        "rl_llm.masks.last_token",
-        "rl_llm.masks.spread",
-        "rl_llm.models",
-        "rl_llm.models.output_head",
         "rl_objectives.nn.mlp.EnsembleLinear",
         "rl_objectives.nn.mlp.MLP",
         "rl_objectives.nn.mlp.Residual",

@@ -1,6 +1,8 @@
 """Against TRL itself and a real `datasets.Dataset`: `nox -s templates`."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 from colour_task import PROMPTS, ColourTask, logged
@@ -60,3 +62,15 @@ def test_trls_own_rewards_run_unchanged(tmp_path):
     assert logged(run, "missing_rewards") == logged(run, "reward/think_format_reward") == [0]
     assert logged(run, "reward/accuracy_reward") == [0]
     assert all(logged(run, f"reward/{each.__name__}")[0] < 0 for each in made)
+
+
+@pytest.mark.parametrize("side", [1, 2], ids=["theirs", "ours"])
+def test_the_two_scripts_of_the_manual_run(tmp_path, monkeypatch, side):
+    page = Path(__file__).parents[3] / "docs" / "coming-from-trl.md"
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    script = (blocks[0] + blocks[side]).replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", ColourTask(tmp_path).model
+    )
+    monkeypatch.chdir(tmp_path)
+    exec(script, {})
+    assert list(tmp_path.glob("runs/*/*/adapter_model.safetensors"))

@@ -11,9 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rl_objectives.functional import clipped_surrogate, group_advantage, importance_ratio, sampled_kl
+from rl_objectives.functional import (
+    clipped_surrogate,
+    group_advantage,
+    importance_ratio,
+    require_same_shape,
+    sampled_kl,
+)
 from rl_objectives.losses import LossOutput
-from rl_objectives.shapes import require_same_shape
 
 Estimator = Literal["k1", "k2", "k3"]
 Surrogate = Literal["clip", "cispo"]

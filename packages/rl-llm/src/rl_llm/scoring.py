@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_objectives.shapes import require_same_shape
+from rl_objectives.functional import require_same_shape
 
 from .log_probs import token_log_probs
 from .masks import pad, spread

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_collectors.backends.ray import connect
+from rl_collectors import connect_ray
 from rl_llm import load_model
 from rl_llm.engines import Engine, Replicas, TransformersEngine, VLLMEngine
 
@@ -49,7 +49,7 @@ def open_engine(learner: "Online") -> Engine:
         except TypeError as error:
             raise RunError(f"Cannot start the engine with {config.engine_options}: {error}") from error
     try:
-        connect(None)
+        connect_ray(None)
     except RuntimeError as error:
         raise RunError(str(error)) from None
     device = learner.model.device
