@@ -40,6 +40,7 @@ class Greedy(nn.Module):
 
 class PQN(Agent):
     Config = PQNConfig
+    capturable = True  # Record acting and `update` once, and run them natively.
 
     def __init__(self, config):
         super().__init__(config)

@@ -21,6 +21,8 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _Generator = torch.Generator
+_CUDA_GENERATORS = {}
+"""By address, since a dispatch mode sees each in a new Python object. Kept, so that none comes twice."""
 
 
 def _is_cuda(device):
@@ -88,7 +90,9 @@ class _Calls(TorchFunctionMode):
             device.wait()
             return func(self._move("cpu", there, args[0].detach()), *args[1:], **kwargs)
         generator = kwargs.get("generator")
-        if generator is not None and _is_cuda(generator.device) != (there or _is_cuda(kwargs.get("device"))):
+        if generator is not None and (generator._cdata in _CUDA_GENERATORS) != (
+            there or _is_cuda(kwargs.get("device"))
+        ):
             raise RuntimeError(f"{name} got a generator on {generator.device}.")
         if kwargs.get("device") is None and not (there and func is Tensor.new_tensor):
             # What torch's own code makes from nothing, as in a backward pass, goes where the arguments are.
@@ -169,7 +173,10 @@ class Graph:
     """Capturing must change nothing, so what it writes to is put back afterwards."""
 
     def __init__(self):
-        self.operations, self._written = [], []
+        self.operations, self._written, self._generators = [], [], [torch.default_generator]
+
+    def register_generator_state(self, generator):
+        self._generators.append(generator)
 
     def before(self, func, args, kwargs):
         for position, argument in enumerate(func._schema.arguments):
@@ -179,12 +186,13 @@ class Graph:
 
     @contextmanager
     def capturing(self, device):
-        device.tape, state = self, torch.get_rng_state()
+        device.tape, states = self, [each.get_state() for each in self._generators]
         try:
             yield
         finally:
             device.tape = None
-            torch.set_rng_state(state)
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
             with _unobserved():
                 for tensor, earlier in reversed(self._written):
                     tensor.copy_(earlier)
@@ -200,6 +208,9 @@ class Graph:
 
 class _CudaGenerator(_Generator):
     device = CUDA
+
+    def __init__(self):
+        _CUDA_GENERATORS[self._cdata] = self
 
 
 class _AnyGenerator(type):
@@ -227,7 +238,8 @@ def simulated_cuda():
         "current_stream": lambda *_: stream,
         "stream": nullcontext,
         "CUDAGraph": Graph,
-        "graph": lambda graph, stream: graph.capturing(device),
+        "graph_pool_handle": lambda: None,
+        "graph": lambda graph, **_: graph.capturing(device),
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **replaced))

@@ -70,6 +70,32 @@ class Direct {
     return wrap(entries, size);
   }
 
+  // Overwrites a batch that `read` returned. If its tensors no longer fit, false, and nothing is changed.
+  bool read_into(py::handle anchors, py::handle weights, py::handle data) const {
+    const Span<const i64> slots = raw<const i64>(anchors, false);
+    const i64 rows = slots.size();
+    const auto batch = fields_.find(data, {rows}, rows, true);
+    const auto vector = [&](py::handle key, dlpack::Dtype dtype) -> void* {
+      for (py::handle pair : data.attr("items")()) {
+        if (!key.equal(pair[py::int_(0)])) continue;
+        const auto view = fields_.torch.view(py::object(pair[py::int_(1)]));
+        if (!view || view->dtype != dtype || view->ndim != 1 || view->shape[0] != rows) break;
+        return static_cast<char*>(view->data) + view->byte_offset;
+      }
+      return nullptr;
+    };
+    i64* const ids = static_cast<i64*>(vector(index_key_, dlpack::kInt64));
+    char* const target = weights.is_none() ? nullptr : static_cast<char*>(vector(weight_key_, dlpack::kFloat32));
+    if (!batch || !ids || (!target && !weights.is_none())) return false;
+    const Records records(table_, width_, batch->columns, rows);
+    run(records.is_long(), [&] {
+      records.gather(slots);
+      for (i64 i = 0; i < rows; ++i) ids[i] = index_.chains.id(slots[i]);
+    });
+    if (target) std::copy_n(raw<char>(weights, false).slice(0, rows * 4).begin(), rows * 4, target);
+    return true;
+  }
+
  private:
   void require_scalar(i64 number, dlpack::Dtype dtype) const {
     if (number == kNone) return;

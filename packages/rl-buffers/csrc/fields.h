@@ -60,10 +60,10 @@ class Fields {
   }
 
   // The tensors of `data` and of the mappings of its own type within it, if they are exactly the fields,
-  // and their memory can be copied as it is.
-  std::optional<Batch> find(py::handle data, const std::vector<i64>& batch_shape, i64 rows) const {
+  // and their memory can be copied as it is. With `among_others`, `data` itself may hold more.
+  std::optional<Batch> find(py::handle data, const std::vector<i64>& batch_shape, i64 rows, bool among_others = false) const {
     Batch batch{std::vector<Column>(all.size()), std::vector<py::object>(all.size())};
-    if (rows > kMostBytes / widest_ || !collect(data, names_, batch_shape, rows, batch)) return {};
+    if (rows > kMostBytes / widest_ || !collect(data, names_, batch_shape, rows, batch, among_others)) return {};
     if (!std::all_of(batch.tensors.begin(), batch.tensors.end(), [](const auto& found) { return bool(found); })) return {};
     return batch;
   }
@@ -77,11 +77,13 @@ class Fields {
  private:
   static constexpr i64 kMostBytes = i64(1) << 60;
 
-  bool collect(py::handle data, py::handle names, const std::vector<i64>& lead, i64 rows, Batch& batch) const {
+  bool collect(py::handle data, py::handle names, const std::vector<i64>& lead, i64 rows, Batch& batch,
+               bool among_others = false) const {
     for (py::handle pair : data.attr(items_)()) {
       if (!PyTuple_Check(pair.ptr()) || PyTuple_GET_SIZE(pair.ptr()) != 2) return false;
       const py::handle value = PyTuple_GET_ITEM(pair.ptr(), 1);
       const py::handle known = PyDict_GetItem(names.ptr(), PyTuple_GET_ITEM(pair.ptr(), 0));
+      if (!known && among_others) continue;
       if (!known) return false;
       if (PyDict_Check(known.ptr())) {
         if (Py_TYPE(value.ptr()) != Py_TYPE(data.ptr()) || !collect(value, known, lead, rows, batch)) return false;

@@ -263,7 +263,8 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Direct>(module, "Direct", py::module_local())
       .def(py::init<Self&, const py::object&, i64, const Fields&, i64, i64, const std::vector<i64>&>(), py::keep_alive<1, 2>())
       .def("write", &Direct::write)
-      .def("read", &Direct::read);
+      .def("read", &Direct::read)
+      .def("read_into", &Direct::read_into);
   module.def("gather", gather);
   module.def("scatter", scatter);
   module.def("pool_allocate", pool_allocate);

@@ -3,6 +3,7 @@
 Each test runs on the stand-in device, and on a real one if there is one.
 """
 
+import json
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,7 @@ PRIORITIZED = {"prioritized": True, "n_step": 3}
 CASES = [(name, {}) for name in CAPTURED] + [
     ("ppo", {"env": PENDULUM, "kl_target": 0.01, "curiosity": 0.1}),
     ("ppo", {"memory": "lstm", "sequence_length": 2}),
+    ("ppo", {"accumulate": 3, "optimizer": "nadam", "schedules": {"clip": {0: 0.01, 64: 0.3}}}),
     ("a2c", {"env": "native/Catch", "env_options": {}, "precision": "bfloat16"}),
     ("sac", PRIORITIZED | {"env": CARTPOLE, "schedules": {"lr": {0: 0.01, 64: 0.001}}}),
 ]
@@ -84,6 +86,8 @@ def test_the_loop_never_waits_and_graphs_change_no_result(algorithm, settings, w
     assert rounds[1:] == [[]] * 7
     captured = create(algorithm, tmp_path / "captured", compile=True, **settings).run(quiet=True)
     assert rounds[-1] == []
+    summary = json.loads((captured.path / "summary.json").read_text())
+    assert summary["capture"] == {"update": "captured", "rollout": "captured"}
     torch.testing.assert_close(weights(captured), weights(plain), atol=2e-4, rtol=1e-3)
     for ours, theirs in zip(logged(captured), logged(plain), strict=True):
         assert numbers(ours) == pytest.approx(numbers(theirs), rel=0.01, abs=1e-3)
@@ -97,7 +101,7 @@ def test_a_replay_runs_none_of_the_update_s_python(waits, tmp_path, monkeypatch)
     calls, update = [], PPO.update
     monkeypatch.setattr(PPO, "update", lambda self, batch: calls.append(1) or update(self, batch))
     trainer = create("ppo", tmp_path, compile=True).run(quiet=True)
-    assert (len(calls), trainer.algorithm.updates) == (3, 16)
+    assert (len(calls), trainer.algorithm.updates) == (2, 16)
 
 
 def test_counting_later_gives_the_rows_of_counting_at_once(waits, tmp_path, monkeypatch):
@@ -158,8 +162,6 @@ def test_a_fault_is_named_and_reaches_no_checkpoint(settings, cause, waits, tmp_
     [
         ("reinforce", {}, "reinforce cannot be captured"),
         ("ppo", {"device": "cpu"}, "needs --device cuda"),
-        ("ppo", {"accumulate": 2}, "default optimizer"),
-        ("ppo", {"schedules": {"clip": {0: 0.2, 9: 0.1}}}, "schedule for clip"),
     ],
 )
 def test_what_a_graph_would_get_wrong_is_refused(algorithm, settings, cause, waits, tmp_path):

@@ -116,6 +116,7 @@ class Direct:
     def write(self, data: Any, shape: Sequence[int], time_dims: int, /) -> Tensor | None:
         """The ids. None if the data would have to be converted or refused; then nothing is changed."""
 
+    def read_into(self, anchors: _Integers, weights: NDArray[np.float32] | None, data: Any, /) -> bool: ...
     def read(
         self,
         slots: _Integers,

@@ -202,12 +202,15 @@ class ReplayBuffer(IterableDataset[TensorDict]):
                 return None
             return torch.from_numpy(contents.write(leaves, shape, streams, steps, priority).reshape(shape))
 
-    def sample(self, batch_size: int | None = None) -> TensorDict:
-        """Draws a batch, which is the caller's own. Raises EmptyError if there is too little to draw."""
+    def sample(self, batch_size: int | None = None, *, reuse: TensorDict | None = None) -> TensorDict:
+        """Draws a batch, which is the caller's own. Raises EmptyError if there is too little to draw.
+
+        `reuse` is an earlier batch that is no longer needed. It is filled and returned if that saves time.
+        """
         count = self._batch_size(batch_size)
         if (limit := self._options.rate_limit) is not None:
             return limit._wait(partial(self._next_limited, limit, count), "writes")
-        if (batch := self._next(count, True)) is None:
+        if (batch := self._next(count, True, reuse)) is None:
             raise EmptyError(self._explain_shortage(count))
         return batch
 
@@ -239,9 +242,9 @@ class ReplayBuffer(IterableDataset[TensorDict]):
                     self._index.sampled -= count
         return batch
 
-    def _next(self, count: int, new_epoch: bool) -> Any:
+    def _next(self, count: int, new_epoch: bool, reuse: TensorDict | None = None) -> Any:
         if self._prefetcher is None:
-            return self._make(self._options.sampler, count, new_epoch)
+            return self._make(self._options.sampler, count, new_epoch, reuse)
         if count != self._options.batch_size:
             raise ValueError(f"This buffer prefetches batches of {self._options.batch_size}, not {count}.")
         self._drop_stale(self._prefetcher)
@@ -256,7 +259,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             self._queued_version = self._index.version
             prefetcher.clear()
 
-    def _make(self, sampler: Sampler, count: int, new_epoch: bool) -> Any:
+    def _make(self, sampler: Sampler, count: int, new_epoch: bool, reuse: TensorDict | None = None) -> Any:
         contents, options = self._contents, self._options
         with self._lock:
             self._index.recover()
@@ -265,6 +268,8 @@ class ReplayBuffer(IterableDataset[TensorDict]):
             if (drawn := sampler._sample(self._index, count)) is None:
                 return None
             if (reader := contents.direct_reader) is not None:
+                if reuse is not None and not options.on_sample and reader.read_into(*drawn, reuse):
+                    return reuse
                 batch = reader.read(drawn[0], drawn[1], wrap, torch.Size(drawn[0].shape))
             else:
                 batch = to_tensordict(*contents.reader.read(*drawn), contents.device)

@@ -7,7 +7,7 @@ from .backends.ray import RayBackend, connect_ray
 from .collector import Collector
 from .episodes import split_episodes
 from .evaluation import Evaluation, evaluate
-from .exploration import EpsilonGreedy, GaussianNoise, Linear, OrnsteinUhlenbeck
+from .exploration import EpsilonGreedy, Explorer, GaussianNoise, Linear, OrnsteinUhlenbeck
 from .planning import CEM, MPPI
 from .search import EXP3, MCTS, PUCT, UCB1, Edges, Score, UCB1Tuned
 from .services import RayService
@@ -24,6 +24,7 @@ __all__ = [
     "Edges",
     "EpsilonGreedy",
     "Evaluation",
+    "Explorer",
     "GaussianNoise",
     "Linear",
     "OrnsteinUhlenbeck",

@@ -51,15 +51,32 @@ class Explorer(nn.Module):
         self._device: torch.device | None = None
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
         self._frames = 0  # Reading the buffer would wait for a GPU.
+        self._amount: Tensor | None = None
+
+    def make_capturable(self, device: torch.device | str) -> None:
+        """From now on it does the same torch operations at every step, for states on `device`.
+
+        A schedule is then read when `set_frames` moves it. The random numbers differ from the usual ones.
+        """
+        self._amount, self._filled = torch.zeros((), device=device), 0.0
+        self.set_frames(self._frames)
+        self._move(self._amount.device)
+        self.action_spec.rand(generator=torch.Generator(device))  # A spec prepares at its first draw.
 
     def set_frames(self, frames: int) -> None:
         """Moves the schedule. The learner calls this, as only it knows the count over all workers."""
         self.frames.fill_(frames)
-        self._frames = frames
+        vars(self)["_frames"] = frames  # A module's own way to set it would double this call's cost.
+        if self._amount is not None and callable(self.schedule) and (amount := self.amount) != self._filled:
+            self._filled = amount
+            self._amount.fill_(amount)
+
+    def _present_amount(self) -> Any:
+        return self._amount if self._amount is not None and callable(self.schedule) else self.amount
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
-        self._frames = int(self.frames)
+        self.set_frames(int(self.frames))
 
     @property
     def amount(self) -> float:
@@ -103,10 +120,10 @@ class EpsilonGreedy(Explorer):
             raise ValueError(f"epsilon must lie between 0 and 1, but is {self.amount}.")
 
     def _explore(self, state: TensorDictBase, output: TensorDictBase) -> None:
-        spec, epsilon = self.action_spec, self.amount
+        spec, epsilon = self.action_spec, self._present_amount()
         toss = torch.rand(state.batch_size, device=self._device)
         # With few envs, most steps explore nowhere. A GPU is not asked, as that would wait for it.
-        if toss.is_cpu and not self.per_agent and toss.min().item() >= epsilon:
+        if self._amount is None and toss.is_cpu and not self.per_agent and toss.min().item() >= epsilon:
             return
         shared = toss < epsilon
 
@@ -141,7 +158,7 @@ class GaussianNoise(Explorer):
         self._entries = [(path, _limits(spec)) for path, spec in _continuous(self.action_spec)]
 
     def _explore(self, state: TensorDictBase, output: TensorDictBase) -> None:
-        sigma = self.amount
+        sigma = self._present_amount()
         for path, limits in self._entries:
             key = ("action", *path) if path else "action"
             action = output[key]

@@ -2,6 +2,7 @@
 
 import random
 import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -45,7 +46,7 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.version = 0
-        self.random_steps = 0
+        self._stamped: tuple[weakref.ref, np.ndarray] | None = None
         env_seed, action_seed, global_seed = np.random.SeedSequence(setup.seed).generate_state(3).tolist()
         if setup.remote:
             torch.set_num_threads(1)
@@ -101,19 +102,27 @@ class Worker:
         env = self.env
         if statistics:
             env.load_statistics(statistics)
-        self.random_steps = random_steps
-        rollout = env.rollout(steps, self._warm_up if random_steps and self.act is not None else self.act)
+        if not random_steps or self.act is None:
+            rollout = env.rollout(steps, self.act)
+        else:
+            rollout = env.rollout(min(random_steps, steps), self._warm_up)
+            if random_steps < steps:
+                rollout = TensorDict.cat([rollout, env.rollout(steps - random_steps, self.act)], 1)
         self._stamp(rollout, first_id, steps)
         if not statistics:
             return rollout, {}
         return rollout, {name: now.cpu() - statistics[name] for name, now in env.statistics().items()}
 
     def _stamp(self, rollout: TensorDict, first_id: int, steps: int) -> None:
+        if self._stamped is not None and self._stamped[0]() is rollout:  # The env has filled it anew.
+            self._stamped[1].fill(self.version)
+            return
         shape, device = (self.env.num_envs, steps), self.env.device
         if self.on_cpu:
             ids, versions = np.empty(shape, np.int64), np.empty(shape, np.int64)
             ids[:], versions[:] = _env_ids(first_id, shape[0]), self.version
             stamps = torch.from_numpy(ids), torch.from_numpy(versions)
+            self._stamped = weakref.ref(rollout), versions
         else:
             # Made on the device, since a copy from the host waits for it.
             column = torch.arange(first_id, first_id + shape[0], device=device).unsqueeze(1)
@@ -127,12 +136,10 @@ class Worker:
         assert self.act is not None
         mask = state.get("action_mask", None)
         output = self.act(state)
-        if self.random_steps > 0:
-            self.random_steps -= 1
-            output["action"] = self.env.action_spec.rand(state.shape, generator=self.generator, mask=mask)
-            if "log_prob" in output:
-                # It was that of another action. NaN fails loudly where a stale number would not.
-                output["log_prob"] = output["log_prob"] * torch.nan
+        output["action"] = self.env.action_spec.rand(state.shape, generator=self.generator, mask=mask)
+        if "log_prob" in output:
+            # It was that of another action. NaN fails loudly where a stale number would not.
+            output["log_prob"] = output["log_prob"] * torch.nan
         return output
 
     def statistics(self) -> Statistics:

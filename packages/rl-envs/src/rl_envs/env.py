@@ -14,6 +14,7 @@ from rl_specs import Composite, Spec
 from .columns import Columns, copied, from_tensordict, to_tensordict
 from .loop import Loop, Policy
 from .recording import record
+from .scanning import HostScanner, InPython, Scan, Scanner, Step
 from .seeding import derive, env_seeds, restore
 from .specs import EnvSpecs
 from .transform import Transform
@@ -37,6 +38,7 @@ class Env:
     """Whether `state_dict` holds the simulator's state. If not, loading starts new episodes."""
     groups: Mapping[str, Sequence[str]] = {}
     """For a simultaneous multi-agent env, the names of each group's agents in the order of their rows."""
+    _scanner: Scanner | None = None
 
     def __init__(self, specs: EnvSpecs, *, num_envs: int = 1, device: torch.device | str = "cpu") -> None:
         if num_envs < 1:
@@ -165,7 +167,7 @@ class Env:
     def step(self, state: TensorDictBase) -> tuple[TensorDict, TensorDict]:
         """Takes `state["action"]`. Returns the transition and the state to act on next, both `[env]`."""
         self._require_open()
-        loop = self._loop
+        loop = self._settled_loop()
         if loop.state is None:
             raise RuntimeError("Call reset() before step().")
         transition = loop.advance(loop.checked(from_tensordict(state)))
@@ -180,12 +182,32 @@ class Env:
         self._require_open()
         if steps < 1:
             raise ValueError(f"steps must be at least 1, but is {steps}.")
+        if self._scanner is not None and policy is not None and not grad and not self.transforms:
+            return self._scanner.rollout(steps, policy)
         with torch.set_grad_enabled(grad):
-            columns = record(self._loop.transitions(steps, policy), steps)
+            columns = record(self._settled_loop().transitions(steps, policy), steps)
         if grad:
             self._loop.detach()
             self._detach()
         return to_tensordict(columns, (self.num_envs, steps))
+
+    def scan_with(self, compile: Callable[[Step], Scan], in_python: InPython) -> None:
+        """Lets `rollout` hand one step of its policy and this env to `compile`, once for each policy.
+
+        A step takes a dict of tensors, the carry, and returns the next carry and a transition. What `compile`
+        returns takes a carry and a number of steps, and returns the last carry and the `[env, time]` columns.
+        A simulator that is not torch is stepped by `in_python(function, tensors)`, which must come down to
+        `function(tensors)`. An env with transforms, or a `TensorEnv` that is not `capturable`, is left out.
+        """
+        self._scanner = None if self.transforms else self._scanner_for(compile, in_python)
+
+    def _scanner_for(self, compile: Callable[[Step], Scan], in_python: InPython) -> Scanner | None:
+        return HostScanner(self, compile, in_python) if HostScanner.serves(self) else None
+
+    def _settled_loop(self) -> Loop:
+        if self._scanner is not None:
+            self._scanner.settle()
+        return self._loop
 
     def call(self, name: str, /, *args: Any, rows: Sequence[int] | None = None, **kwargs: Any) -> list:
         """Calls a method of each simulator (or of those in `rows`), or reads an attribute of that name."""
@@ -200,7 +222,7 @@ class Env:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of tensors and JSON values from which `load_state_dict` goes on."""
-        loop, episodes = self._loop, None
+        loop, episodes = self._settled_loop(), None
         if self.restorable and loop.state is not None:
             generator = self.generator.get_state()
             episodes = {"simulator": self._save(), "generator": generator, "loop": loop.state_dict()}
@@ -251,6 +273,7 @@ class Env:
 
     def _selection(self, rows: Sequence[int] | None) -> list[int]:
         self._require_open()
+        self._settled_loop()
         chosen = list(range(self.num_envs)) if rows is None else [int(row) for row in rows]
         if not all(0 <= row < self.num_envs for row in chosen):
             raise IndexError(f"rows must lie between 0 and {self.num_envs - 1}, but are {chosen}.")

@@ -86,12 +86,16 @@ class Loop:
                 inputs["is_init"] = state["is_init"]
                 inputs["action"] = self.random.draw(state.get("action_mask"))
             else:
-                output = from_tensordict(policy(to_tensordict(state, (self.env.num_envs,))))
-                if type(output) is not dict:
-                    raise TypeError(f"A policy must return a TensorDict, not a {type(output).__name__}.")
-                # The env's own observation is recorded even if the policy replaced it, as under `next`.
-                inputs = self.checked({**state, **output, "observation": state["observation"]})
+                inputs = self.decide(state, policy)
             yield self.advance(inputs)
+
+    def decide(self, state: Columns, policy: Policy) -> Columns:
+        """The state with all that the policy adds to it."""
+        output = from_tensordict(policy(to_tensordict(state, (self.env.num_envs,))))
+        if type(output) is not dict:
+            raise TypeError(f"A policy must return a TensorDict, not a {type(output).__name__}.")
+        # The env's own observation is recorded even if the policy replaced it, as under `next`.
+        return self.checked({**state, **output, "observation": state["observation"]})
 
     def checked(self, inputs: Columns) -> Columns:
         """`inputs`, if its action has the right shape and is whole or floating as the spec is."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Generator, Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .numeric import Interval, TensorSpec, as_tensor
 from .spec import VARIABLE, Device, Shape, as_size, integers, uniform
@@ -89,6 +90,8 @@ class MultiCategorical(Categories):
             device = counts.device
         super().__init__(counts, as_tensor(counts).shape if shape is None else shape, dtype, device)
         self.counts = self._high + 1
+        # As Python's numbers, so that drawing reads no tensor.
+        self._flat_counts: list[int] = self.counts.reshape(-1).tolist()
         self.start = as_tensor(start).to(self.device, torch.int64, copy=True).expand_as(self.counts)
 
     def rand(
@@ -98,15 +101,13 @@ class MultiCategorical(Categories):
             return super().rand(batch_shape, generator=generator)
         if VARIABLE in self.shape:
             raise ValueError(f"{self} has a variable length, so a mask cannot be split among its elements.")
-        counts, batch = self.counts, as_size(batch_shape)
-        rows = counts.reshape(-1, counts.shape[-1] if counts.ndim else 1)
-        mask = as_tensor(mask)
-        by_row = mask.shape[-1:] != (counts.sum(),) or mask.ndim > len(batch) + 1
-        if counts.ndim > 1 and by_row and (rows == rows[0]).all():
+        counts, batch, mask = self._flat_counts, as_size(batch_shape), as_tensor(mask)
+        row = counts[: self.shape[-1]] if self.ndim > 1 else []
+        by_row = mask.shape[-1:] != (sum(counts),) or mask.ndim > len(batch) + 1
+        if row and by_row and counts == row * (len(counts) // len(row)):
             # A spec expanded over agents takes a mask with a row for each.
-            drawn = _draw_parts(mask, rows[0].tolist(), batch + self.shape[:-1], generator)
-            return drawn.to(self.device, self.dtype)
-        flat = _draw_parts(mask, counts.reshape(-1).tolist(), batch, generator)
+            return _draw_parts(mask, row, batch + self.shape[:-1], generator).to(self.device, self.dtype)
+        flat = _draw_parts(mask, counts, batch, generator)
         return flat.reshape(flat.shape[:-1] + self.shape).to(self.device, self.dtype)
 
     def _arguments(self) -> dict[str, Any]:
@@ -205,8 +206,11 @@ class OneHot(TensorSpec):
 
 def draw_legal(mask: Tensor, shape: Sequence[int], generator: Generator | None) -> Tensor:
     """The number of a uniformly drawn true entry in each row of `mask`, which is broadcast with `shape`."""
-    if not mask.any(-1).all():
-        raise ValueError("The mask leaves no legal choice in some row.")
+    legal, fault = mask.any(-1).all(), "The mask leaves no legal choice in some row."
+    if is_in_torch_dispatch_mode():  # A tracer sees a check only if it is an operation.
+        torch._assert_async(legal, fault)
+    elif not legal:
+        raise ValueError(fault)
     try:
         full = np.broadcast_shapes((*shape, 1), mask.shape)
     except ValueError:

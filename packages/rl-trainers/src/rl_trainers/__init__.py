@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from . import evolution, extending, offline
     from .algorithm import Algorithm, Source
     from .callback import Callback
+    from .capture.captured import Captured
     from .config import Config
     from .optimizer import Optimizer
     from .trainer import Trainer, train
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "Callback",
+    "Captured",
     "Config",
     "Interrupted",
     "Optimizer",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Algorithm": "algorithm",
     "Callback": "callback",
+    "Captured": "capture.captured",
     "Config": "config",
     "Optimizer": "optimizer",
     "Source": "algorithm",

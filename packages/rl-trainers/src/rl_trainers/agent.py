@@ -156,6 +156,7 @@ class Agent(Algorithm):
     actor_policy: Policy
     behaviour: nn.Module
     random_steps = 0
+    capturable = True
 
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config)
@@ -235,11 +236,10 @@ class Agent(Algorithm):
     def observe(self, rollout: TensorDict) -> None:
         """Lets the normalisers see a fresh rollout."""
         if self.config.normalize_observations or self.curiosity is not None:
-            seen = rollout[rollout.get("mask")] if "mask" in rollout else rollout
             for owner in filter(None, (self.actor_policy, self.curiosity)):
                 for module in owner.modules():
                     if isinstance(module, Encoder):
-                        module.observe(seen.get("observation"))
+                        module.observe(rollout.get("observation"), rollout.get("mask", None))
                         learners.follow_leader(module.buffers())
 
     def schedule(self, steps: int) -> None:

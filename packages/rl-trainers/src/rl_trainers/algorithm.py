@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from . import learners
+from .capture.varying import counted
 from .config import Config as BaseConfig
 from .optimizer import Optimizer
 
@@ -43,12 +44,25 @@ class Algorithm(nn.Module, ABC):
     """Networks and their update, built from a config alone."""
 
     Config: ClassVar[type[BaseConfig]]
+    capturable = False
+    """Set it to True in a class of your own to have its torch code recorded and run natively."""
 
     def __init__(self, config: BaseConfig) -> None:
         super().__init__()
         self.config = config
-        self.updates = 0
+        self._update_counter = [0]
+        """In a list, which the parts of an algorithm can share."""
+        self._fast_path: Any = None
+        """The trainer's, while it runs."""
+
+    @property
+    def updates(self) -> int:
         """Gradient steps so far, counted by the trainer."""
+        return counted(self._update_counter)
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._update_counter[0] = count
 
     @abstractmethod
     def source(self) -> Source:
@@ -67,9 +81,9 @@ class Algorithm(nn.Module, ABC):
         """The return of each of `episodes` episodes. Changes nothing."""
 
     def phase(self) -> Hashable | None:
-        """For `compile`: whatever, beside tensors, decides what the next `update` does. None refuses it.
+        """Whatever in Python, beside `updates` and the settings, decides what the next `update` does.
 
-        One CUDA graph is captured for each phase. A replay runs no Python, and works on the same tensors.
+        Capture makes one recording for each phase, since a recording runs no Python.
         """
         return None
 

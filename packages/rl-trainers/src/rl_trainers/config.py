@@ -4,6 +4,7 @@ A config is a frozen dataclass that validates itself. The string under a field i
 """
 
 import ast
+import copy
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
@@ -75,8 +76,10 @@ class Config:
     """Batches whose mean gradient makes one move of the weights."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """With bfloat16 the networks compute in that type, while weights and losses stay in float32."""
+    eager: bool = False
+    """Run plain torch. By default, a CPU captures acting and the update, and runs them natively."""
     compile: bool = False
-    """On a GPU, capture the update in a CUDA graph, which is then launched as a whole."""
+    """On a GPU, capture acting and the update in CUDA graphs, which are then launched as a whole."""
     log_every: Size = 1000
     """Steps between rows of metrics.csv."""
     loggers: tuple[Literal["tensorboard", "wandb", "mlflow", "trackio"], ...] = ()
@@ -93,6 +96,13 @@ class Config:
     """Episodes in one evaluation."""
     target_return: Real | None = None
     """Stop once an evaluation reaches this; without eval_every, once the last 20 training episodes do."""
+
+
+def with_values(config: Any, **values: Any) -> Any:
+    """A copy for a part of an algorithm. It is not validated again, so scheduled settings stay scheduled."""
+    changed = copy.copy(config)
+    vars(changed).update(values)
+    return changed
 
 
 def describe(config_type: type[Config]) -> dict[str, tuple[Any, str]]:

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .capture.varying import in_python
+
 Value = TypeVar("Value")
 _BUCKET_BYTES = 2**25
 
@@ -36,7 +38,8 @@ def joined() -> Iterator[None]:
     try:
         yield
     finally:
-        dist.destroy_process_group()
+        if dist.is_initialized():  # vLLM destroys it when it shuts down
+            dist.destroy_process_group()
 
 
 def gather(value: Value) -> list[Value]:
@@ -50,8 +53,7 @@ def gather(value: Value) -> list[Value]:
 def follow_leader(tensors: Iterable[Tensor]) -> None:
     """Overwrites `tensors` with the first learner's."""
     if count() > 1:
-        for tensor in tensors:
-            dist.broadcast(tensor, 0)
+        in_python(lambda given: [dist.broadcast(tensor, 0) for tensor in given], list(tensors))
 
 
 def average(tensors: list[Tensor]) -> None:

@@ -25,6 +25,8 @@ class Tally:
     recent: list[float] = field(default_factory=list)
     totals: dict[str, list[float]] = field(default_factory=dict)
     """Sum and count of each metric since the last row."""
+    capture: dict[str, str] = field(default_factory=dict)
+    """For each part of the run: "captured", or why it was not."""
 
     @property
     def mean_return(self) -> float | None:
@@ -40,7 +42,7 @@ class Tally:
 
     def add(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            total = self.totals.setdefault(name, [0.0, 0])
+            total = self.totals.get(name) or self.totals.setdefault(name, [0.0, 0])
             total[0] += value
             total[1] += 1
 
@@ -74,6 +76,8 @@ class Tally:
 def finite_numbers(metrics: Mapping[str, Any], batch: TensorDict | None) -> dict[str, float]:
     """The metrics as floats. If one is not finite, the data is blamed before the arithmetic on it."""
     values: Any = list(metrics.values())
+    if set(map(type, values)) == {float} and math.isfinite(sum(values)):
+        return dict(metrics)
     # A GPU is asked once for all of them.
     on_gpu = bool(values) and isinstance(values[0], torch.Tensor) and not values[0].is_cpu
     numbers = dict(zip(metrics, torch.stack(values).tolist() if on_gpu else map(float, values), strict=True))

@@ -35,6 +35,10 @@ class ProgressReport:
         if not self._bar.disable:
             self._bar.stop()
 
+    def say(self, line: str) -> None:
+        if not self._quiet:
+            self._console.print(line)
+
     def due(self) -> bool:
         return time.monotonic() - self._shown >= self._interval
 

@@ -1,18 +1,21 @@
 """Settings that change during a run.
 
-Losses, optimizers and explorers keep the very number that the config gave them. So each scheduled setting
-gets a float object of its own, and whatever holds that object is given the setting's later values.
+The algorithm is built from a config in which each scheduled setting is a `Varying` number, so whatever is
+derived from the setting varies with it. Then each attribute that holds such a number is kept at its value.
 """
 
 import copy
 import dataclasses
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from . import settings
+from .capture.varying import Varying
 from .config import Config
 from .errors import RunError
 
@@ -21,45 +24,63 @@ _COUNTS = ("epochs", "minibatch_size", "minibatches", "policy_delay", "target_in
 # Real numbers that are used up when a run is built.
 _AT_START: tuple[str, ...] = ("alpha", "log_std", "v_min", "v_max", "prior", "lora_alpha", "priority_alpha")
 _AT_START += ("bin_limit", "desired_return", "checkpoint_seconds", "target_return")
+Holder = tuple[dict[str, Any], str, Varying]
 
 
 class Schedules:
-    """`config` is the one to build the algorithm from."""
+    """`config` is the one to build the algorithm from, inside `building`."""
 
     def __init__(self, algorithm: str, config: Config) -> None:
         self.config = copy.copy(config) if config.schedules else config
         self._curves: dict[str, tuple[list[int], list[float]]] = {}
-        self._holders: dict[str, list[tuple[dict[str, Any], str]]] = {}
+        self._highest = {name: _checked(algorithm, config, name) for name in config.schedules}
+        self._values = dict(self._highest)
+        self._holders: list[Holder] = []
+        self._live = False
         for name, points in config.schedules.items():
             steps = sorted(points)
             self._curves[name] = steps, [points[step] for step in steps]
-            # The highest value, since a setting of 0 may leave out a part that is needed later.
-            highest = _checked(algorithm, config, name)
-            vars(self.config)[name] = highest if name in _COUNTS else float(repr(highest))
-        self._own = {name: getattr(self.config, name) for name in self._curves}
+            vars(self.config)[name] = Varying(partial(self._values.__getitem__, name))
 
-    def attach(self, algorithm: nn.Module, source: Any) -> None:
-        """Finds what holds each setting. `release` must follow before the next call."""
-        for name, value in self._own.items():
-            self._holders[name] = list(_holders([algorithm, source], name, value))
-            acting = getattr(algorithm, "behaviour", None)
-            if getattr(self.config, "workers", 0) and any(_holders([acting], name, value)):
-                raise RunError(f"A schedule for {name} cannot reach workers. Use --workers 0.")
+    @contextmanager
+    def building(self) -> Iterator[list[Any]]:
+        """Put what is built inside into the list, and it follows the schedules.
 
-    def release(self) -> None:
-        self._assign(self._own)
-        self._holders = {}
+        Each setting has its highest value here, since one of 0 may leave out a part that is needed later.
+        """
+        built: list[Any] = [self.config]
+        self._values |= self._highest
+        with self.live():
+            yield built
+            self._holders = list(_holders(built)) if self._curves else []
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """Inside, the attributes hold the `Varying` numbers, as a recording needs them."""
+        earlier, self._live = self._live, True
+        try:
+            self._assign()
+            yield
+        finally:
+            self._live = earlier
+            self._assign()
+
+    def require_absent_from(self, policy: Any) -> None:
+        """For a policy that workers get a copy of. Call it inside `building`."""
+        for _, _, number in _holders([policy]):
+            name = next((name for name in self._curves if getattr(self.config, name) is number), "a setting")
+            raise RunError(f"A schedule for {name} cannot reach workers. Use --workers 0.")
 
     def move_to(self, step: int) -> dict[str, float]:
         """Sets each setting to its value at `step`, and returns the values."""
         values = {name: float(np.interp(step, *curve)) for name, curve in self._curves.items()}
-        self._assign({name: round(value) if name in _COUNTS else value for name, value in values.items()})
+        self._values |= {name: round(value) if name in _COUNTS else value for name, value in values.items()}
+        self._assign()
         return values
 
-    def _assign(self, values: dict[str, float]) -> None:
-        for name, holders in self._holders.items():
-            for attributes, key in holders:
-                attributes[key] = values[name]
+    def _assign(self) -> None:
+        for attributes, key, number in self._holders:
+            attributes[key] = number if self._live else number.read()
 
 
 def _checked(algorithm: str, config: Config, name: str) -> float:
@@ -76,25 +97,22 @@ def _checked(algorithm: str, config: Config, name: str) -> float:
     return highest
 
 
-def _holders(roots: list[Any], name: str, value: float) -> Iterator[tuple[dict[str, Any], str]]:
-    """The attributes and dict entries, reachable from `roots`, that hold the setting `name`."""
+def _holders(roots: list[Any]) -> Iterator[Holder]:
+    """The attributes and dict entries, reachable from `roots`, that hold a `Varying` number."""
     pending, seen = list(roots), set()
     while pending:
         item = pending.pop()
-        if id(item) in seen or isinstance(item, Tensor | type) or not _may_hold(item):
+        if id(item) in seen or isinstance(item, Tensor | type | Schedules) or not _may_hold(item):
             continue
         seen.add(id(item))
         if isinstance(item, list | tuple):
             pending += item
             continue
         attributes = item if isinstance(item, dict) else vars(item)
-        for key, held in attributes.items():
-            # Equal small integers are one object, so those go by name.
-            if (isinstance(item, Config) and key == name) if name in _COUNTS else held is value:
-                yield attributes, key
-            pending.append(held)
+        yield from ((attributes, key, held) for key, held in attributes.items() if type(held) is Varying)
+        pending += attributes.values()
 
 
 def _may_hold(item: Any) -> bool:
-    ours = any(kind.__module__.startswith(("rl_", __package__)) for kind in type(item).__mro__)
+    ours = any("rl_" in kind.__module__ for kind in type(item).__mro__)
     return isinstance(item, dict | list | tuple | nn.Module) or (ours and hasattr(item, "__dict__"))

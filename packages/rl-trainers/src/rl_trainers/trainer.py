@@ -15,11 +15,11 @@ from tensordict import TensorDict
 from . import learners, registry, reporting, settings
 from .algorithm import Algorithm, Metrics, Source
 from .callback import Callback
+from .capture.opting_in import is_ours
 from .checkpoints import STATE, own_part
 from .config import Config
 from .errors import Interrupted, NotFinite, RunError
-from .fused import fuse
-from .graphs import Graphs, require_capturable
+from .fast_path import FastPath, described, require_capturable
 from .metrics import Tally, finite_numbers
 from .precision import use_bfloat16
 from .progress import ProgressReport
@@ -48,11 +48,11 @@ class Trainer:
         self._stopping = self._created = False
         self._randomness = Randomness(config.seed, config.device)
         self._schedules = Schedules(name, config)
-        with self._own_torch():
+        with self._own_torch(), self._schedules.building() as built:
             self.algorithm: Algorithm = registry.find(name)(self._schedules.config)
+            built.append(self.algorithm)
         if config.precision == "bfloat16":
             use_bfloat16(self.algorithm)
-        fuse(self.algorithm)
         if not self._leading:
             # All learners start from the same weights, and then each draws its own numbers.
             self._randomness = Randomness(self.algorithm.data_seed, config.device)
@@ -86,14 +86,18 @@ class Trainer:
         steps: int | None = None,
         device: str | None = None,
         checkpoint: int | str | None = None,
+        **objects: Any,
     ) -> "Trainer":
         """The run in the folder `run`, optionally with a new total or device.
 
         `checkpoint` is a saved step or "best", to evaluate or export. Training always goes on from the last.
+        `objects` are the settings that were Python objects, such as a loaded `model`, which no file holds.
         """
         folder = RunFolder.open(Path(run))
         name, saved = settings.read_saved(folder.config)
-        given = {"steps": steps, "device": device}
+        if fixed := [key for key in objects if "object:" not in str(saved.get(key))]:
+            raise RunError(f"{fixed[0]} was no Python object in {run}, so it cannot be given again.")
+        given = {"steps": steps, "device": device, **objects}
         changes = {key: value for key, value in given.items() if value is not None}
         origins = dict.fromkeys(saved.keys() - changes.keys(), f" in {folder.config}")
         trainer = cls(name, settings.validate(name, registry.find(name).Config, saved | changes, origins))
@@ -150,10 +154,19 @@ class Trainer:
                 stack.enter_context(self._discarding_false_start())
                 self._callbacks = [*reporting.callbacks_for(self.config), *callbacks]
             stack.enter_context(self._own_torch())
-            source = stack.enter_context(closing(self.algorithm.source()))
-            self._resume(source)
-            stack.callback(self._schedules.release)
-            self._schedules.attach(self.algorithm, source)
+            self._watched = any(
+                getattr(each.on_update, "__func__", None) is not Callback.on_update
+                for each in self._callbacks
+            )
+            self._fast_path = FastPath(self.algorithm, self._schedules.live, watched=self._watched)
+            self.algorithm._fast_path = self._fast_path
+            stack.callback(setattr, self.algorithm, "_fast_path", None)
+            with self._schedules.building() as built:
+                if getattr(self.config, "workers", 0):
+                    self._schedules.require_absent_from(self.algorithm.behaviour)
+                source = stack.enter_context(closing(self.algorithm.source()))
+                self._resume(source)
+                built += self.algorithm, source
             self._choose_update(source)
             signals = stack.enter_context(deferred_signals())
             report = stack.enter_context(ProgressReport(self.steps, total, quiet=quiet or not self._leading))
@@ -168,13 +181,15 @@ class Trainer:
         return self
 
     def _choose_update(self, source: Source) -> None:
-        self._update = self.algorithm.update
+        algorithm = self.algorithm
+        self._update = self._fast_path.capture(
+            "update", lambda batch: algorithm.update(batch), phase=algorithm.phase, reuse=True
+        )
+        self._said: dict[str, str] = {}
         # A run that has moved to a CPU goes on without graphs.
         if self.config.compile and self.config.device != "cpu":
             require_capturable(self.name, self.algorithm)
-            self._update = Graphs(self.algorithm).update
         self._unread = source._defer() if isinstance(source, Rollouts) else None
-        self._watched = any(type(each).on_update is not Callback.on_update for each in self._callbacks)
 
     def _loop(self, source: Source, total: int, signals: list[int], report: ProgressReport) -> None:
         config, tally = self.config, self._tally
@@ -187,6 +202,8 @@ class Trainer:
             logs = tally.steps >= total or _crossed(before, tally.steps, config.log_every)
             if evaluates or logs or len(self._unread or ()) >= _MOST_UNREAD:
                 self._catch_up(source)
+            if logs or report.due():
+                self._say_what_is_captured(report)
             if report.due():
                 report.show(tally.steps, self.mean_return)
             tally.seconds["train"] += time.perf_counter() - started
@@ -203,20 +220,31 @@ class Trainer:
             if due:
                 self._save(source)
                 saved_at = self.train_seconds
+        self._say_what_is_captured(report)
         report.show(tally.steps, self.mean_return)
         self._save(source)
 
+    def _say_what_is_captured(self, report: ProgressReport) -> None:
+        """Once the update has run, and again if that changes."""
+        if "update" in (summary := self._fast_path.summary()) and summary != self._said:
+            self._said = summary
+            report.say(described(summary))
+
     def _advance(self, source: Source) -> None:
         tally = self._tally
-        tally.add(self._schedules.move_to(tally.steps))
+        if self.config.schedules:
+            tally.add(self._schedules.move_to(tally.steps))
+        if self._fast_path.has_foreign_code:
+            self._fast_path.refresh()
         try:
             for batch in source.advance():
                 started = time.perf_counter()
-                for metrics in self._update(batch):
-                    self.algorithm.updates += 1
+                for metrics in self._update.steps(batch):
+                    self.algorithm._update_counter[0] += 1
                     for numbers in self._read(metrics, batch):
                         tally.add(numbers)
-                        self._tell("on_update", batch, numbers)
+                        if self._watched:
+                            self._tell("on_update", batch, numbers)
                 tally.seconds["update"] += time.perf_counter() - started
         except NotFinite as error:
             raise self._stopped_by(error) from None
@@ -267,7 +295,10 @@ class Trainer:
 
     def _tell(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:
-            getattr(callback, hook)(self, *arguments)
+            method = getattr(callback, hook)
+            method(self, *arguments)
+            if not is_ours(method):
+                self._fast_path.refresh()
 
     def _counters(self) -> dict[str, Any]:
         return self._tally.counters() | {"updates": self.algorithm.updates}
@@ -281,6 +312,8 @@ class Trainer:
 
     def _save(self, source: Source) -> None:
         self._catch_up(source)
+        if "update" in (parts := self._fast_path.summary()):
+            self._tally.capture = parts
         checkpoints = self._folder.checkpoints
         whole = checkpoints.path / str(self.steps)
         if not learners.gather(whole.exists())[0]:
@@ -294,7 +327,9 @@ class Trainer:
             self._tell("on_checkpoint", whole)
         if self._leading:
             returns = {"mean_return": self.mean_return, "best_eval_return": self._tally.best_return}
-            self._folder.write_summary({"algorithm": self.name, **self._counters(), **returns})
+            parts = self._tally.capture
+            capture = {"captured": parts.get("update") == "captured", "capture": parts}
+            self._folder.write_summary({"algorithm": self.name, **self._counters(), **returns, **capture})
 
     def _resume(self, source: Source) -> None:
         """What is on disk is the truth: an error may have left this object ahead, or another run behind."""

@@ -1,11 +1,14 @@
 """How gradients move weights: any optimizer of torch's by name, Lion, and a lean Adam."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .capture.recorder import step_with
+from .capture.varying import in_python, unrecorded, value_of
 from .errors import RunError, unknown
 
 Moments = dict[str, dict[str, Any]]
@@ -51,12 +54,15 @@ class TorchRule:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
 
-    def step(self, gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
-        """`gradients` are the parameters' `grad`."""
+    def step(self, trained: list[Any], gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
         if divisor is not None:
             torch._foreach_div_(gradients, divisor)
-        self._optimizer.param_groups[0]["lr"] = lr
-        self._optimizer.step()
+        # Torch's optimizers count their steps in Python.
+        in_python(partial(self._step, trained, lr), gradients)
+
+    def _step(self, trained: list[Any], lr: Any, gradients: list[Tensor]) -> None:
+        self._optimizer.param_groups[0]["lr"] = value_of(lr)
+        step_with(self._optimizer, trained, gradients)
 
     def state_dict(self) -> Moments:
         return {str(index): value for index, value in self._optimizer.state_dict()["state"].items()}
@@ -79,15 +85,23 @@ class LeanAdam:
         self._means: list[Tensor] = []
         self._squares: list[Tensor] = []
 
-    def step(self, gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
-        with torch.no_grad():
-            if not self._means:
+    @torch.no_grad()
+    def step(self, trained: list[Any], gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
+        self._allocate()
+        moments = (
+            [each for each, parameter in zip(kind, self._parameters, strict=True) if parameter.requires_grad]
+            for kind in (self._means, self._squares)
+        )
+        lists: Any = trained, gradients, *moments, [], [self._count.add_(1)] * len(gradients)
+        torch._fused_adam_(*lists, lr=lr, grad_scale=divisor, **self._settings)
+
+    def _allocate(self) -> None:
+        """Not before they are needed: a run that is only evaluated then takes a third of the memory."""
+        if not self._means:
+            with unrecorded():
                 self._means, self._squares = (
                     [torch.zeros_like(p) for p in self._parameters] for _ in range(2)
                 )
-            counts = [self._count.add_(1)] * len(gradients)
-            lists: Any = self._parameters, gradients, self._means, self._squares, [], counts
-            torch._fused_adam_(*lists, lr=lr, grad_scale=divisor, **self._settings)
 
     def state_dict(self) -> Moments:
         return {
@@ -96,12 +110,12 @@ class LeanAdam:
         }
 
     def load_state_dict(self, moments: Moments) -> None:
-        # The kernel reads raw memory, so each moment gets its parameter's shape and layout, or this raises.
-        states = [(p, moments[str(index)]) for index, p in enumerate(self._parameters)] if moments else []
-        self._means, self._squares = (
-            [torch.empty_like(parameter).copy_(state[name]) for parameter, state in states]
-            for name in ("exp_avg", "exp_avg_sq")
-        )
+        """In place, where a recording finds them."""
+        if moments:
+            self._allocate()
+        for name, kind in (("exp_avg", self._means), ("exp_avg_sq", self._squares)):
+            for index, moment in enumerate(kind):
+                moment.copy_(moments[str(index)][name] if moments else moment.new_zeros(()))
         self._count.fill_(float(moments["0"]["step"]) if moments else 0.0)
 
 

@@ -48,6 +48,8 @@ def _advanced(physics: Tensor, torque: Tensor) -> Tensor:
 class Acrobot(TensorEnv):
     """Swing the tip of a double pendulum above the bar, with a motor at the elbow only (Sutton, 1996)."""
 
+    capturable = True
+
     def __init__(
         self,
         *,

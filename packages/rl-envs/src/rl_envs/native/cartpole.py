@@ -37,6 +37,8 @@ def _has_fallen(physics: Any) -> Any:
 class CartPole(TensorEnv):
     """Balance a pole on a cart (Barto, Sutton and Anderson, 1983). `dtype` is that of the physics."""
 
+    capturable = True
+
     def __init__(
         self,
         *,
@@ -72,7 +74,9 @@ class CartPole(TensorEnv):
 class HostCartPole(CartPole):
     """CartPole stepped through NumPy, whose cost per call on a CPU is a fraction of torch's."""
 
+    capturable = True
     numpy = True
+    _starts: np.ndarray
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

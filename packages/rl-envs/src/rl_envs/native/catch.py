@@ -18,6 +18,8 @@ class Catch(TensorEnv):
     Catching the ball earns 1 and missing it -1. A cell is `scale` pixels wide.
     """
 
+    capturable = True
+
     optimal_return = 1.0
 
     def __init__(

@@ -49,6 +49,8 @@ class _Valley(TensorEnv):
 class MountainCar(_Valley):
     """Push left, coast or push right. Every step costs 1."""
 
+    capturable = True
+
     def __init__(
         self,
         *,
@@ -68,6 +70,8 @@ class MountainCar(_Valley):
 
 class MountainCarContinuous(_Valley):
     """The goal pays 100. An action costs a tenth of its square, also beyond the limit of the engine."""
+
+    capturable = True
 
     def __init__(
         self,

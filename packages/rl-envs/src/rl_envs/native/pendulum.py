@@ -18,6 +18,8 @@ from ..tensor_env import TensorEnv
 class Pendulum(TensorEnv):
     """Swing a pendulum up with a weak motor. Rewards and observations are differentiable in the actions."""
 
+    capturable = True
+
     MAX_SPIN, MAX_TORQUE, TICK = 8.0, 2.0, 0.05
 
     def __init__(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..shapes import require_same_shape
 
@@ -35,7 +36,7 @@ def _is_small_and_plain(x: Tensor) -> bool:
     """Whether NumPy may work on the memory of `x`: no compiler, tracer or transform is watching it."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
-    plain = type(x) is Tensor and x.is_cpu and not x.requires_grad
+    plain = type(x) is Tensor and x.is_cpu and not x.requires_grad and not is_in_torch_dispatch_mode()
     return plain and x.dtype in (torch.float32, torch.float64) and x.numel() <= 16_384
 
 

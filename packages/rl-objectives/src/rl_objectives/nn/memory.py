@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .mlp import MLP
 
@@ -57,7 +58,8 @@ class _Recurrent(Memory):
     def _cuts(self, is_init: Tensor) -> list[int]:
         time = is_init.shape[1]
         # Asking a GPU for the resets would wait for it, which only a long sequence repays.
-        if time == 1 or torch.compiler.is_compiling() or (time <= 128 and not is_init.is_cpu):
+        traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+        if time == 1 or traced or (time <= 128 and not is_init.is_cpu):
             return list(range(1, time))
         return [t for t, reset in enumerate(is_init.any(0).tolist()) if reset and t]
 

@@ -4,7 +4,6 @@ Discrete and hybrid actions reach the critics as straight-through Gumbel-softmax
 """
 
 from abc import abstractmethod
-from collections.abc import Hashable
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -76,9 +75,6 @@ class ActorCritic(OffPolicy):
 
     def explore(self, policy: Policy) -> nn.Module:
         return policy
-
-    def phase(self) -> Hashable | None:
-        return super().phase(), self.updates % self.config.policy_delay == 0
 
     def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:
         critic = self.loss.critic_loss(inputs)

@@ -4,7 +4,7 @@ There is one trunk, and only the critic's loss trains it, as in DrQ-v2 (Yarats e
 """
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -112,9 +112,6 @@ class OffPolicy(Agent):
 
     def source(self) -> Source:
         return ResidentReplay(self) if ResidentReplay.serves(self) else Replay(self)
-
-    def phase(self) -> Hashable | None:
-        return (self._targets_are_due(),)
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         reward, extra = self.reward(batch)

@@ -1,13 +1,14 @@
 """The family that learns a policy and a state value from its own fresh rollouts."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from rl_objectives.losses import Keys, with_advantage
 from rl_objectives.nn import RunningMoments, init_orthogonal
@@ -99,9 +100,6 @@ class OnPolicy(Agent):
     def source(self) -> Source:
         return Rollouts(self, episodes=self.whole_episodes)
 
-    def phase(self) -> Hashable | None:
-        return None if self.whole_episodes else ()
-
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         rollout, extra = self.prepare(batch)
         for metrics in self.learn(rollout):
@@ -143,10 +141,11 @@ class OnPolicy(Agent):
         ends[:, -1] = True
         following: Tensor = rollout.get("critic_features").roll(-1, 1)
         successors = rollout.get("next").select("observation", "memory", strict=False)
-        # Picking out the ends would wait for a GPU, so there every successor is encoded.
-        last = successors[ends] if ends.is_cpu else successors.reshape(-1)
+        # Picking out the ends would wait for a GPU, and vary a recording's shapes.
+        picks = ends.is_cpu and not is_in_torch_dispatch_mode()
+        last = successors[ends] if picks else successors.reshape(-1)
         features = self.with_features(last.unsqueeze(1)).get("critic_features").squeeze(1)
-        if ends.is_cpu:
+        if picks:
             following[ends] = features
         else:
             following = torch.where(ends.unsqueeze(-1), features.view_as(following), following)

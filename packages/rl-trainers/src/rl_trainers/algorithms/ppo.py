@@ -11,6 +11,7 @@ from torch import nn
 from rl_objectives.losses import PPOLoss
 
 from ..algorithm import Metrics
+from ..capture.captured import subroutine
 from ..config import NonNegative, Positive, Ranges, Size
 from .on_policy import OnPolicy, OnPolicyConfig
 
@@ -73,11 +74,15 @@ class PPO(OnPolicy):
         for _ in range(config.epochs):
             divergences = []
             for chosen in self.minibatches(len(rows), rows.numel()):
-                metrics = self.step(self.with_features(rows[chosen]))
+                metrics = self.minibatch_step(rows, chosen)
                 divergences.append(metrics["kl"])
                 yield metrics
         if config.kl_target is not None:
             self.loss.adapt_kl(torch.stack(divergences).mean())
+
+    @subroutine
+    def minibatch_step(self, rows: TensorDict, chosen: torch.Tensor) -> Metrics:
+        return self.step(self.with_features(rows[chosen]))
 
     def minibatches(self, rows: int, steps: int) -> tuple[torch.Tensor, ...]:
         """The row numbers of each minibatch of one epoch. With memory, a row is a sequence of steps."""

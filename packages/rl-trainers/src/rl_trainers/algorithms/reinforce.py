@@ -24,6 +24,7 @@ class ReinforceConfig(OnPolicyConfig):
 class Reinforce(OnPolicy):
     Config = ReinforceConfig
     whole_episodes = True
+    capturable = False
 
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> ReinforceLoss:
         return ReinforceLoss(actor, critic, normalize_advantage=True, **options)

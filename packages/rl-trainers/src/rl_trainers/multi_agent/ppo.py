@@ -1,6 +1,5 @@
 """Independent PPO (de Witt et al., 2020), and MAPPO, whose critics see all agents (Yu et al., 2022)."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import cast
 
@@ -11,7 +10,7 @@ from torch import nn
 
 from ..algorithm import Metrics, Source
 from ..algorithms.ppo import PPO, PPOConfig
-from ..config import Size
+from ..config import Size, with_values
 from ..sources.episodes import EpisodeSum
 from .layout import Squad
 from .sources import TeamRollouts
@@ -62,8 +61,8 @@ class IPPO(Team):
     def make_member(self, squad: Squad, context: int) -> Member:
         config = self.config
         # A minibatch counts the env's steps, so more agents make it larger instead of making more of them.
-        size = min(config.minibatch_size * self.layout.rows(squad), 10**6)
-        member = _Member(dataclasses.replace(config, minibatch_size=size), squad, context)
+        size = config.minibatch_size * self.layout.rows(squad)
+        member = _Member(with_values(config, minibatch_size=size), squad, context)
         agents = sum(each.size for each in self.layout.squads)
         member.returns = EpisodeSum(config.num_envs * agents, config.gamma).to(config.device)
         return member

@@ -1,6 +1,5 @@
 """Teams that learn from one replay buffer of joint steps."""
 
-import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -15,6 +14,7 @@ from rl_objectives.nn import Target
 from ..algorithm import Metrics, Source
 from ..algorithms.off_policy import OffPolicy, OffPolicyConfig
 from ..algorithms.sequences import n_step_within
+from ..config import with_values
 from .layout import Squad
 from .sources import TeamReplay
 from .team import Member, Team, TeamConfig, taken_part, with_mask
@@ -31,7 +31,7 @@ class ReplayTeamConfig(OffPolicyConfig, TeamConfig):
 class ReplayMember(Member, OffPolicy):
     def __init__(self, config: Any, squad: Squad, context: int = 0) -> None:
         # The team forms n-step returns, once it has added to each successor what it knows of other agents.
-        super().__init__(dataclasses.replace(config, n_step=1), squad, context)
+        super().__init__(with_values(config, n_step=1), squad, context)
 
     def inputs(self, view: TensorDict) -> tuple[TensorDict, Metrics]:
         """The view as the loss takes it. A memory reads all of a slice, also where its agent is absent."""
@@ -57,7 +57,6 @@ class ReplayTeam(Team):
         inputs: dict[Any, TensorDict] = {}
         metrics: Metrics = {}
         for member, view in views.items():
-            member.updates = self.updates
             inputs[member], extra = member.inputs(view)
             metrics |= self.named(member, extra)
         priority, learned = self.learn(batch, views, inputs)

@@ -77,6 +77,9 @@ class Team(Agent):
             widths = self.context.widths([member.shown_widths() for member in members])
             members = list(map(self.make_member, squads, widths))
         self.members = nn.ModuleList(members)
+        for member in members:
+            member._update_counter = self._update_counter
+        self.capturable = not isinstance(self.layout, Turns)
         self.actor_policy = cast(Any, self.layout.policy([member.actor_policy for member in members]))
         self.behaviour = self.layout.policy([member.behaviour for member in members])
         self.random_steps = members[0].random_steps
@@ -141,7 +144,7 @@ class Team(Agent):
 def taken_part(view: TensorDict) -> Tensor | None:
     """The steps of a view to learn from, or None if that is all of them."""
     mask, present = view.get("mask", None), view.get("present", None)
-    if present is None or present.all():
+    if present is None:
         return mask
     return present if mask is None else mask & present
 

@@ -31,9 +31,10 @@ class Actions(nn.Module):
         self._real_leaves = [(path, leaf) for path, leaf in found if not category_counts(leaf)]
         self._choice_leaves = [(path, leaf) for path, leaf in found if category_counts(leaf)]
         self._real_widths = [leaf.shape.numel() for _, leaf in self._real_leaves]
-        self._choice_widths = [len(category_counts(leaf)) for _, leaf in self._choice_leaves]
+        self._leaf_counts = [category_counts(leaf) for _, leaf in self._choice_leaves]
+        self._choice_widths = list(map(len, self._leaf_counts))
         self.reals = sum(self._real_widths)
-        self.counts = [count for _, leaf in self._choice_leaves for count in category_counts(leaf)]
+        self.counts = [count for counts in self._leaf_counts for count in counts]
         self.logits = sum(self.counts)
         low, high = torch.cat([torch.empty(2, 0), *(_bounds(leaf) for _, leaf in self._real_leaves)], 1)
         finite = (high - low).isfinite()
@@ -63,9 +64,9 @@ class Actions(nn.Module):
                 entries[path] = _shaped(part if leaf.dtype.is_floating_point else part.round(), leaf)
         if choice is not None:
             parts = _split(self._to_indices(choice), self._choice_widths)
-            for (path, leaf), part in zip(self._choice_leaves, parts, strict=True):
+            for (path, leaf), counts, part in zip(self._choice_leaves, self._leaf_counts, parts, strict=True):
                 hot = isinstance(leaf, OneHot)
-                entries[path] = _shaped(_one_hot(part, category_counts(leaf)) if hot else part, leaf)
+                entries[path] = _shaped(_one_hot(part, counts) if hot else part, leaf)
         if () in entries:
             return entries[()]
         path, leaf = (self._real_leaves + self._choice_leaves)[0]
@@ -79,7 +80,10 @@ class Actions(nn.Module):
             # Where the bounds coincide, the only action there is counts as 0.
             real = (flat - self.centre) / self.radius.clamp(min=1e-30)
         if self.counts:
-            indices = [_indices(pick(action, path), leaf) for path, leaf in self._choice_leaves]
+            indices = [
+                _indices(pick(action, path), leaf, counts)
+                for (path, leaf), counts in zip(self._choice_leaves, self._leaf_counts, strict=True)
+            ]
             choice = self._from_indices(_joined(indices))
         return choice if real is None else real if choice is None else {"real": real, "choice": choice}
 
@@ -87,16 +91,13 @@ class Actions(nn.Module):
         """The env's action mask as the distribution takes it. Choices that it leaves out are all legal."""
         if mask is None:
             return None
-        given = [pick(mask, path) for path, _ in self._choice_leaves]
-        present, leaf = next(
-            (part, leaf)
-            for part, (_, leaf) in zip(given, self._choice_leaves, strict=True)
-            if part is not None
-        )
-        batch = _mask_batch(present, sum(category_counts(leaf)))
+        pairs = zip(self._choice_leaves, self._leaf_counts, strict=True)
+        given = [(pick(mask, path), sum(counts)) for (path, _), counts in pairs]
+        present, width = next((part, width) for part, width in given if part is not None)
+        batch = _mask_batch(present, width)
         parts = [
-            present.new_ones(*batch, sum(category_counts(leaf))) if part is None else part.reshape(*batch, -1)
-            for part, (_, leaf) in zip(given, self._choice_leaves, strict=True)
+            present.new_ones(*batch, width) if part is None else part.reshape(*batch, -1)
+            for part, width in given
         ]
         return {"choice": _joined(parts)} if self.reals else _joined(parts)
 
@@ -190,9 +191,9 @@ def _shaped(flat: Tensor, leaf: Any) -> Tensor:
     return flat.reshape(flat.shape[:-1] + leaf.shape).to(leaf.dtype)
 
 
-def _indices(value: Tensor, leaf: Spec) -> Tensor:
+def _indices(value: Tensor, leaf: Spec, counts: list[int]) -> Tensor:
     flat = _flat(value, leaf).long()
-    return _largest(flat, category_counts(leaf)) if isinstance(leaf, OneHot) else flat
+    return _largest(flat, counts) if isinstance(leaf, OneHot) else flat
 
 
 def _mask_batch(mask: Tensor, width: int) -> torch.Size:

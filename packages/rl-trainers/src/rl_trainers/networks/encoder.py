@@ -73,11 +73,11 @@ class Encoder(nn.Module):
                 observation = observation.copy().set(path, value) if path else value
         return observation
 
-    def observe(self, observation: Any) -> None:
+    def observe(self, observation: Any, mask: Tensor | None = None) -> None:
         """Adds to the running statistics, if there are any. Nothing else changes them."""
         for path, part in zip(self._paths, self.parts, strict=True):
             if isinstance(part, _Numbers) and part.moments is not None:
-                part.moments.update(part.flatten(pick(observation, path)))
+                part.moments.update(part.flatten(pick(observation, path)), mask)
 
 
 def _encoder_of(spec: Spec, normalize: bool, images: ImageNetwork | None, sizes: dict[str, Any]) -> nn.Module:

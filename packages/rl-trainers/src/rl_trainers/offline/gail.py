@@ -13,6 +13,7 @@ from rl_objectives.losses import GAILLoss
 from .. import learners
 from ..algorithm import Metrics, Source
 from ..algorithms.ppo import PPO, PPOConfig
+from ..capture.varying import in_python
 from ..config import NonNegative, Positive, Ranges, Size
 from ..networks.actions import RelaxedActions, side_by_side
 from ..networks.encoder import Encoder
@@ -51,10 +52,21 @@ class GAIL(PPO):
 
     def source(self) -> Source:
         self._dataset = open_dataset(self)
+        self._example = self._dataset.get(self._dataset.episode_ids()[0][:1]).to(self.config.device)
         return super().source()
 
-    def phase(self) -> None:
-        """The update draws the expert's steps on the host."""
+    def _expert_steps(self, count: int) -> TensorDict:
+        """A dataset draws outside torch, so a recording calls on it in each run."""
+        steps = self._example.select("observation", "action").expand(count).clone()
+        keys = list(steps.keys(include_nested=True, leaves_only=True))
+
+        def fill(tensors: list[Tensor]) -> None:
+            sample = reseed(self._dataset).sample(count)
+            for key, tensor in zip(keys, tensors, strict=True):
+                tensor.copy_(sample.get(key))
+
+        in_python(fill, [steps.get(key) for key in keys])
+        return steps
 
     def _pairs(self, steps: TensorDict) -> Any:
         action = side_by_side(self.codes.from_env(steps.get("action")))
@@ -66,9 +78,10 @@ class GAIL(PPO):
         config, own = self.config, batch.select("observation", "action").reshape(-1)
         self.encoder.observe(own.get("observation"))
         learners.follow_leader(self.encoder.buffers())
+        count = int(config.minibatch_size)
         for _ in range(config.discriminator_steps):
-            expert = self._pairs(reseed(self._dataset).sample(config.minibatch_size).to(config.device))
-            chosen = self._pairs(own[torch.randint(len(own), (config.minibatch_size,))])
+            expert = self._pairs(self._expert_steps(count))
+            chosen = self._pairs(own[torch.randint(len(own), (count,))])
             output = self.adversary(chosen.set("expert", expert))
             self.adversary_optimizer.step(output.loss)
         with torch.no_grad():

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 from rl_buffers import DeviceBuffer, Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
 
+from ..capture.varying import value_of
 from ..errors import RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import leaves
@@ -31,6 +32,8 @@ _STREAMS = 2**32
 class Buffered(Rollouts):
     """Draws `draws` steps or slices at a time. `options` are those of `ReplayBuffer`."""
 
+    _keeps_no_rollout = True
+
     def __init__(self, agent: Any, draws: int, **options: Any) -> None:
         config = self._config = agent.config
         self._draws, self._options = draws, options
@@ -42,14 +45,18 @@ class Buffered(Rollouts):
             self._buffer = ReplayBuffer(config.buffer_size, **options)
         except (ValueError, MemoryError) as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
+        self._rollout: Any = None
+        self._batch: TensorDict | None = None
         super().__init__(agent)
 
     def _rows_device(self) -> str:
         return self._config._buffer_on
 
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
+        if rollout is not self._rollout:
+            self._rollout, self._replayed = rollout, rollout.exclude(*_NOT_REPLAYED)
         try:
-            self._store(rollout.exclude(*_NOT_REPLAYED))
+            self._store(self._replayed)
         except MemoryError as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
         self.sample_seconds = 0.0
@@ -68,7 +75,11 @@ class Buffered(Rollouts):
         return self._buffer
 
     def _sample(self) -> TensorDict:
-        return self._replay.sample(self._draws)
+        fast_path = self._agent._fast_path
+        if not (self._reuse and fast_path is not None and fast_path.may_reuse):
+            return self._replay.sample(self._draws)
+        self._batch = self._buffer.sample(self._draws, reuse=self._batch)
+        return self._batch
 
     def _store(self, rollout: TensorDict) -> None:
         self._replay.extend(rollout)
@@ -120,7 +131,9 @@ class Buffered(Rollouts):
 def replayed(agent: "OffPolicy") -> tuple[int, dict[str, Any]]:
     """How many draws make a batch, and the options that tell a buffer what one draw is."""
     config, goals = agent.config, agent.goals
-    options: dict[str, Any] = {"unit": NStep(config.n_step, config.gamma) if config.n_step > 1 else Steps()}
+    options: dict[str, Any] = {
+        "unit": NStep(config.n_step, value_of(config.gamma)) if config.n_step > 1 else Steps()
+    }
     if goals is not None:
         options["hindsight"] = Hindsight(goals.reward, goals.terminated, config.hindsight)
     if config.memory == "none":
@@ -131,6 +144,8 @@ def replayed(agent: "OffPolicy") -> tuple[int, dict[str, Any]]:
 
 class Replay(Buffered):
     """With prioritized replay, an update writes `priority` into its batch, and the buffer gets it."""
+
+    _keeps_no_rollout = True
 
     def __init__(self, agent: "OffPolicy") -> None:
         config, (draws, options) = agent.config, replayed(agent)

@@ -1,23 +1,27 @@
 """Fresh rollouts from envs: the source of on-policy algorithms, and what fills a replay buffer."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
+import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from rl_collectors import Collector, WorkerError
 
 from ..errors import RunError
 from ..metrics import Unread, require_finite
 from ..state_file import load_state, save_state
+from .acting import captured_acting
 from .episodes import EpisodeSum
 
 if TYPE_CHECKING:
     from ..agent import Agent
 
 _STATE = "rollouts.safetensors"
+_CHECKED = ("observation", "action", ("next", "reward"))
 _COUNTED = ("env_id", "is_init", ("next", "reward"), ("next", "done"))
 
 
@@ -25,6 +29,8 @@ class Rollouts:
     """Rollouts of `agent.behaviour` as the agent's config describes them, or whole `episodes` with a mask."""
 
     _may_defer: ClassVar[bool] = True
+    _keeps_no_rollout: ClassVar[bool] = False
+    """Whether the next rollout may overwrite this one. A subclass does not inherit it."""
 
     def __init__(self, agent: "Agent", *, episodes: bool = False) -> None:
         config = agent.config
@@ -38,10 +44,19 @@ class Rollouts:
         self._unread: Unread | None = None
         workers = max(config.workers, 1)
         envs_per_batch = config.num_envs if config.sync else config.num_envs // workers
+        self._observe: Any = lambda rollout: agent.observe(rollout)
+        self._inspect: Any = self._inspected
+        self._reuse = vars(type(self)).get("_keeps_no_rollout", False)
+        if (fast_path := agent._fast_path) is not None and not episodes:
+            self._inspect = fast_path.capture("", self._inspect, self._sums, reuse=True)
+            if config.normalize_observations or config.curiosity:
+                self._observe = fast_path.capture("", self._observe, reuse=True)
+        make_env = agent.task.maker(config.num_envs // workers)
+        make_env, policy = captured_acting(agent, make_env, reuse=self._reuse)
         try:
             self._collector = Collector(
-                agent.task.maker(config.num_envs // workers),
-                agent.behaviour,
+                make_env,
+                policy,
                 frames_per_batch=envs_per_batch * config.rollout_steps,
                 workers=config.workers,
                 seed=agent.data_seed,
@@ -61,24 +76,25 @@ class Rollouts:
         return self._collector.frames
 
     def advance(self) -> Iterator[TensorDict]:
+        agent, config = self._agent, self._agent.config
+        if config.schedules:
+            agent.schedule(self.steps)  # The settings that it reads have moved.
         try:
             rollout = next(self._collector)
         except WorkerError as error:
             raise RunError(str(error)) from error
         # Checked now, or a replay buffer would carry the fault into a checkpoint before any loss met it.
-        checked = rollout.select("observation", "action", ("next", "reward"))
         if self._unread is not None:
-            self._unread.add_data(checked)
+            self._unread.add_data(rollout.select(*_CHECKED))
             self._uncounted.append(rollout.select(*_COUNTED).clone())
         else:
-            require_finite(checked)
             self._count_episodes(rollout)
-        if (limit := self._agent.config.reward_clip) is not None:
+        if (limit := config.reward_clip) is not None:
             rollout.get(("next", "reward")).clamp_(-limit, limit)
         yield from self._batches(rollout)
         # Only now may normalisers move: the update had to see observations as the acting policy saw them.
-        self._agent.observe(rollout)
-        self._agent.schedule(self.steps)
+        self._observe(rollout)
+        agent.schedule(self.steps)
         self._collector.update_weights()
 
     def _defer(self) -> Unread | None:
@@ -99,13 +115,27 @@ class Rollouts:
         yield rollout
 
     def _count_episodes(self, rollout: TensorDict) -> None:
-        outcome = rollout.get("next")
-        reward, done = outcome.get("reward").numpy(force=True), outcome.get("done").numpy(force=True)
-        if "mask" in rollout:
-            done = done & rollout.get("mask").numpy(force=True)
-        sums = self._sums.on_host(rollout, np.stack((reward, np.ones_like(reward)), -1))
+        """Also checks that the rollout is finite."""
+        if self._agent.config.device == "cpu" == self._agent.config._env_on:
+            totals, sums, done = self._inspect(rollout)
+        else:
+            require_finite(rollout.select(*_CHECKED, strict=False))
+            totals, sums, done = self._inspected(rollout.select(*_COUNTED, "mask", strict=False).cpu())
+        size, ended = totals.tolist()
+        if not math.isfinite(size):
+            require_finite(rollout.select(*_CHECKED))
         # Transposed, so that episodes are listed in the order they ended.
-        self.finished = [(total, int(length)) for total, length in sums.swapaxes(0, 1)[done.T].tolist()]
+        rows = sums.numpy().swapaxes(0, 1)[done.numpy().T].tolist() if ended else []
+        self.finished = [(total, int(length)) for total, length in rows]
+
+    def _inspected(self, rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor]:
+        """The sum of all numbers and the count of ends; each step's return and length so far; the ends."""
+        reward, done = rollout.get(("next", "reward")), rollout.get(("next", "done"))
+        done = done & rollout.get("mask", True)
+        values: Any = rollout.select(*_CHECKED, strict=False).values(include_nested=True, leaves_only=True)
+        size: Any = sum(value.sum() for value in values if value.is_floating_point())
+        sums = self._sums(rollout, torch.stack((reward, torch.ones_like(reward)), -1))
+        return torch.stack((size, done.sum())), sums, done
 
     def save(self, folder: Path) -> None:
         state = {"collector": self._collector.state_dict(), "sums": self._sums.state_dict()}

@@ -1,0 +1,107 @@
+"""The Python objects that a recording rests on, and whether they are still as they were."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from .opting_in import is_ours
+from .tape import Uncapturable
+from .trees import PLAIN
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+
+
+class Watch:
+    """`modules`, and all others that a recorded call runs."""
+
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        self._roots = list(modules)
+        self._before: dict[int, tuple[str, dict[str, Any], dict[str, Any]]] = {}
+        self._depth = 0
+
+    def state(self) -> list[Any]:
+        """Differs from an earlier one if a module, a hook, a weight's place or a setting changed."""
+        found: list[Any] = [len(getattr(torch_modules, f"_global{name}")) for name in _HOOKS]
+        pending: list[Any] = list(self._roots)
+        seen = set()
+        for module in pending:
+            if module is None or id(module) in seen:
+                continue
+            seen.add(id(module))
+            attributes = vars(module)
+            found += id(module), type(module), any(map(attributes.get, _HOOKS))
+            foreign = not is_ours(type(module))
+            for name in attributes.keys() - _OF_EVERY_MODULE:
+                if name[0] != "_" or (foreign and name != "_fast_path"):
+                    found += name, _setting(attributes[name])
+            found += map(tensor_state, (*module._parameters.values(), *module._buffers.values()))
+            pending += module._modules.values()
+        return found
+
+    @contextmanager
+    def noticing(self) -> Iterator[None]:
+        """Around a recorded call, or one inside it."""
+        if self._depth:
+            yield
+            return
+        if any(getattr(torch_modules, f"_global{name}") for name in _HOOKS):
+            raise Uncapturable("there is a hook on all modules")
+        self._before, self._depth = {}, 1
+        try:
+            for root in self._roots:
+                self._add(root)
+            with torch_modules.register_module_forward_pre_hook(self._notice):
+                yield
+        finally:
+            self._depth = 0
+
+    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            self._before.setdefault(id(group), ("the optimizer's ", group, dict(group)))
+
+    def changed_by_call(self) -> str | None:
+        """Names a number that the call changed. A run of its recording would not."""
+        for owner, attributes, before in self._before.values():
+            for name, earlier in before.items():
+                if type(earlier) in (bool, int, float) and attributes.get(name) != earlier == earlier:
+                    return f"it changes {owner}{name} in Python"
+        return None
+
+    def undo(self) -> None:
+        """Gives the attributes back the values that they had before the call."""
+        for _, attributes, before in self._before.values():
+            attributes.clear()
+            attributes.update(before)
+
+    def _notice(self, module: nn.Module, _: Any) -> None:
+        if any(map(vars(module).get, _HOOKS)):
+            raise Uncapturable(f"a {type(module).__name__} has a hook")
+        if id(module) not in self._before:
+            self._roots.append(module)
+            self._add(module)
+
+    def _add(self, root: nn.Module) -> None:
+        for module in root.modules():
+            if id(module) not in self._before:
+                self._before[id(module)] = f"{type(module).__name__}.", vars(module), dict(vars(module))
+
+
+def tensor_state(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    hooked = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return tensor.data_ptr(), tensor.requires_grad, hooked
+
+
+def _setting(value: Any) -> Any:
+    if type(value) in PLAIN:
+        return value
+    if isinstance(value, Tensor):
+        return tensor_state(value)
+    own = getattr(value, "__dict__", {}).items()
+    return id(value), [each for name, each in own if type(each) in PLAIN and name[0] != "_"]
