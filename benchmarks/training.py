@@ -142,6 +142,7 @@ def draw(everything: dict[str, Results], file: str) -> None:
             axes.bar_label(bar, fmt="%.1f", fontsize=7, rotation=90, padding=2)
     axes.margins(y=0.12)
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
     axes.set_xticks(range(len(everything)), everything)
     axes.set_ylabel("times as fast as Stable-Baselines3")
     axes.spines[["top", "right"]].set_visible(False)
