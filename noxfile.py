@@ -10,12 +10,13 @@ nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 # The extras that unmarked tests use.
-TESTED = "atari,chess,hdf5,ifeval,llm,math,mcp,minari,mo-gymnasium,mujoco,openspiel,pettingzoo,ray"
+TESTED = "atari,chess,hdf5,ifeval,judge,llm,math,mcp,minari,mo-gymnasium,mujoco,openspiel,pettingzoo,ray"
 TESTED += ",download,open-x,parquet,plot,render,tables,video,vmas,zstd"
 BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
 BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth", "curves")
+BENCHMARKS += ("tool_turns",)
 # Peers in environments of their own: the benchmarks that use each, and what it holds. AgileRL pins an older
 # tensordict than ours. The others bring JAX and MKL, and RLtools needs a C++ compiler.
 APART = {
@@ -113,6 +114,13 @@ def pretrained(session: nox.Session) -> None:
 
 
 @nox.session
+def templates(session: nox.Session) -> None:
+    """Masks, stop tokens and tool calls under the real chat templates that TRL ships, and TRL's rewards."""
+    install(session, "data,llm,math,tools", "test", "trainers")
+    heavy(session, f"{LLM}/test_real_templates.py", f"{TRAINERS}/test_language_trl.py")
+
+
+@nox.session
 def browser(session: nox.Session) -> None:
     """The browser tool on Chromium, with no network but loopback. Needs chromium and iproute2."""
     install(session, "browser,llm", "test")
@@ -122,7 +130,7 @@ def browser(session: nox.Session) -> None:
 @nox.session
 def loggers(session: nox.Session) -> None:
     """TensorBoard, Weights & Biases, MLflow and Trackio, with no network but loopback. Needs iproute2."""
-    install(session, "tensorboard,wandb,mlflow,trackio", "test")
+    install(session, "llm,tensorboard,wandb,mlflow,trackio", "test")
     heavy_on_loopback(session, f"{TRAINERS}/test_run_loggers.py")
 
 
