@@ -88,7 +88,7 @@ def processes(session: nox.Session) -> None:
     """The slow tests of worker processes and Ray: failures, orphans, leaks and killed runs."""
     install(session, TESTED, "test", "fixtures")
     files = [f"{BUFFERS}/test_buffer_ray.py", f"{ENVS}/test_env_workers.py", f"{LLM}/test_engine_replicas.py"]
-    files += [f"{TRAINERS}/test_evolution_workers.py", f"{TRAINERS}/test_killed_runs.py"]
+    files += [f"{TRAINERS}/evolution/test_evolution_workers.py", f"{TRAINERS}/runs/test_killed_runs.py"]
     heavy(session, "packages/rl-collectors", *files)
 
 
@@ -117,7 +117,7 @@ def pretrained(session: nox.Session) -> None:
 def templates(session: nox.Session) -> None:
     """Masks, stop tokens and tool calls under the real chat templates that TRL ships, and TRL's rewards."""
     install(session, "data,llm,math,tools", "test", "trainers")
-    heavy(session, f"{LLM}/test_real_templates.py", f"{TRAINERS}/test_language_trl.py")
+    heavy(session, f"{LLM}/test_real_templates.py", f"{TRAINERS}/algorithms/language/test_language_trl.py")
 
 
 @nox.session
@@ -131,20 +131,15 @@ def browser(session: nox.Session) -> None:
 def loggers(session: nox.Session) -> None:
     """TensorBoard, Weights & Biases, MLflow and Trackio, with no network but loopback. Needs iproute2."""
     install(session, "llm,tensorboard,wandb,mlflow,trackio", "test")
-    heavy_on_loopback(session, f"{TRAINERS}/test_run_loggers.py")
+    heavy_on_loopback(session, f"{TRAINERS}/reporting/test_run_loggers.py")
 
 
 @nox.session
 def tools(session: nox.Session) -> None:
     """The slow tests of export, `rl doctor`, videos and evolution."""
     install(session, f"{TESTED},onnx", "test", "fixtures")
-    heavy(
-        session,
-        *(
-            f"{TRAINERS}/test_{name}.py"
-            for name in ("export_command", "doctor_command", "run_videos", "evolution")
-        ),
-    )
+    files = ("exporting", "doctor", "reporting/test_run_videos.py", "evolution/test_evolution.py")
+    heavy(session, *(f"{TRAINERS}/{name}" for name in files))
 
 
 @nox.session
@@ -155,7 +150,7 @@ def vllm(session: nox.Session) -> None:
     # These come built for CUDA, and text models need none of them.
     session.run("pip", "uninstall", "-y", "torchvision", "torchaudio", "torchcodec")
     session.env.update(VLLM_CPU_KVCACHE_SPACE="1", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
-    for file in (f"{LLM}/test_vllm_engine.py", f"{TRAINERS}/test_language_vllm.py"):
+    for file in (f"{LLM}/test_vllm_engine.py", f"{TRAINERS}/algorithms/language/test_language_vllm.py"):
         heavy(session, file)
     session.run("python", "benchmarks/learn_language.py", "grpo-vllm")
 

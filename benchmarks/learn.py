@@ -39,7 +39,7 @@ def play(row: Row, seed: int, out: Path) -> dict[str, float]:
     folder = out / re.sub(r"\W+", "-", f"{row.name} {seed}")
     result = folder / "result.json"
     if not result.exists():
-        importlib.import_module("rl_trainers.trainer")
+        importlib.import_module("rl_trainers.core.trainer")
         shutil.rmtree(folder, ignore_errors=True)
         started = time.process_time()
         score = row.measure(row, seed, folder)

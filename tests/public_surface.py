@@ -23,9 +23,9 @@ from types import ModuleType
 from typing import Literal, get_args, get_origin
 
 from rl_trainers.cli import COMMANDS
-from rl_trainers.config import describe
+from rl_trainers.config.base import describe
+from rl_trainers.config.registry import ALGORITHMS, find
 from rl_trainers.evolution.config import with_evolution
-from rl_trainers.registry import ALGORITHMS, find
 
 RECORDS = Path(__file__).with_name("public")
 PACKAGES = sorted(path.name for path in Path(__file__).parents[1].glob("packages/*/src/rl_*/"))
@@ -125,7 +125,7 @@ def _default(value):
 def of_commands() -> Surface:
     surface: Surface = {"rl": dict.fromkeys(COMMANDS, "")}
     for name, (module, function, _) in COMMANDS.items():
-        command = getattr(importlib.import_module(f"rl_trainers.commands.{module}"), function)
+        command = getattr(importlib.import_module(f"rl_trainers.cli.{module}"), function)
         for mode in [[], ["--resume"], ["--plot"]] if name == "evolve" else [[]]:
             parser = _Silent(add_help=False)
             with contextlib.suppress(SystemExit):

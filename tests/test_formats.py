@@ -13,8 +13,9 @@ import rl_envs
 import rl_specs as s
 from rl_buffers import Forest, ReplayBuffer, TensorMap, datasets
 from rl_collectors import Collector
-from rl_trainers import RunError, Trainer, migrations
+from rl_trainers import RunError, Trainer
 from rl_trainers.evolution import Population
+from rl_trainers.runs import migrations
 
 FORMATS = Path(__file__).with_name("formats")
 MAKE = runpy.run_path(str(FORMATS / "make.py"))

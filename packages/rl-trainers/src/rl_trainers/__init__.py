@@ -8,12 +8,12 @@ from .errors import Interrupted, RunError
 
 if TYPE_CHECKING:
     from . import evolution, extending, offline
-    from .algorithm import Algorithm, Source
-    from .callback import Callback
     from .capture.captured import Captured
-    from .config import Config
-    from .optimizer import Optimizer
-    from .trainer import Trainer, train
+    from .config.base import Config
+    from .core.algorithm import Algorithm, Source
+    from .core.callback import Callback
+    from .core.trainer import Trainer, train
+    from .optim.optimizer import Optimizer
 
 __all__ = [
     "Algorithm",
@@ -34,14 +34,14 @@ __all__ = [
 
 # Imported on use: importing torch takes seconds, and `rl list` does not need it.
 _HOMES = {
-    "Algorithm": "algorithm",
-    "Callback": "callback",
+    "Algorithm": "core.algorithm",
+    "Callback": "core.callback",
     "Captured": "capture.captured",
-    "Config": "config",
-    "Optimizer": "optimizer",
-    "Source": "algorithm",
-    "Trainer": "trainer",
-    "train": "trainer",
+    "Config": "config.base",
+    "Optimizer": "optim.optimizer",
+    "Source": "core.algorithm",
+    "Trainer": "core.trainer",
+    "train": "core.trainer",
 }
 
 

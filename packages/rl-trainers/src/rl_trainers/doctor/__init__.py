@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from .. import registry, settings
-from ..agent import Agent
+from ..algorithms.agent import Agent
+from ..config import registry, settings
+from ..core.randomness import Randomness
+from ..core.trainer import Trainer
+from ..data.task import Preprocess, Task
 from ..errors import RunError
-from ..randomness import Randomness
 from ..reporting.records import Record
-from ..run_folder import RunFolder
-from ..task import Preprocess, Task
-from ..trainer import Trainer
+from ..runs.run_folder import RunFolder
 from . import contract, exploration, on_policy, outcomes, values
 from .experience import gather
 from .findings import Finding

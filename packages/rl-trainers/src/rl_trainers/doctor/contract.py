@@ -8,7 +8,7 @@ import numpy as np
 from rl_envs import Env, check_env
 from rl_envs.columns import from_tensordict, leaves, lookup, to_arrays
 
-from ..task import Task
+from ..data.task import Task
 from .findings import Finding
 
 ENVS, STEPS = 2, 100

@@ -9,8 +9,8 @@ from torch import nn
 
 from rl_envs.columns import from_tensordict, leaves
 
+from ..data.task import Task
 from ..errors import RunError
-from ..task import Task
 
 ENVS = 4
 CHUNK = 125

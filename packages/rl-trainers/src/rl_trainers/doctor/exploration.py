@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rl_envs.columns import from_tensordict, leaves, lookup
 
-from ..algorithms.on_policy import OnPolicy
+from ..algorithms.online.on_policy import OnPolicy
+from ..core.trainer import Trainer
 from ..reporting.records import Record
-from ..trainer import Trainer
 from .experience import Experience
 from .findings import Finding
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rl_objectives.losses import ImpalaLoss, PPOLoss
 from rl_objectives.nn import masked
 
-from ..algorithms.on_policy import KEYS, OnPolicy
+from ..algorithms.online.on_policy import KEYS, OnPolicy
 from ..errors import NotFinite
 from .findings import Finding
 

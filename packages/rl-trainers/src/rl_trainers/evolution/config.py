@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from ..config import Config, Count, NonNegative, Positive, Size
+from ..config.base import Config, Count, NonNegative, Positive, Size
 
 Mutation = Literal["hyperparameters", "architecture", "activation", "weights", "none"]
 CHANCES: dict[Mutation, float] = {

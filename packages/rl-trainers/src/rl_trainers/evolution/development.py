@@ -14,18 +14,18 @@ from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
-from .. import registry, settings
-from ..agent import Agent
-from ..algorithm import Algorithm
-from ..checkpoints import STATE
-from ..config import Config
+from ..algorithms.agent import Agent
+from ..config import registry, settings
+from ..config.base import Config
+from ..core.algorithm import Algorithm
+from ..core.randomness import Randomness
+from ..core.trainer import Trainer
+from ..data.replay import Buffered
 from ..errors import NotFinite, RunError
-from ..randomness import Randomness
 from ..reporting.loggers import IDS
-from ..run_folder import RunFolder
-from ..sources.replay import Buffered
-from ..state_file import load_state, save_state
-from ..trainer import Trainer
+from ..runs.checkpoints import STATE
+from ..runs.run_folder import RunFolder
+from ..runs.state_file import load_state, save_state
 from .config import Mutation
 from .folder import copy_run, read_birth, write_birth
 from .genome import Genome

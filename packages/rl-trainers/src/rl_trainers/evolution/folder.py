@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from .. import migrations
 from ..errors import RunError
-from ..folders import Folder, numbered, replace
+from ..runs import migrations
+from ..runs.folders import Folder, numbered, replace
 from .member import Member
 
 _BIRTH = "member.json"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from random import Random
 from typing import Any
 
-from .. import settings as validation
-from ..config import Config
+from ..config import settings as validation
+from ..config.base import Config
 from ..errors import RunError, unknown
 from .config import Mutation
 from .genes import DEPTH, Choice, Gene, Hyperparameter, Size

@@ -8,10 +8,10 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from .. import registry, settings
-from ..algorithms.off_policy import ReplayConfig
+from ..algorithms.online.off_policy import ReplayConfig
+from ..config import registry, settings
+from ..data.datasets import DataSettings
 from ..errors import Interrupted, RunError
-from ..offline.data import DataSettings
 from ..reporting.extras import require
 from ..reporting.files import PICTURES, file_kind, replacing
 from .config import EvolutionConfig, member_settings, with_evolution

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from rl_objectives.nn import Transformer
 from rl_objectives.nn.mlp import EnsembleLinear, Residual
 
-from ..algorithm import Algorithm
+from ..core.algorithm import Algorithm
 from ..networks.widths import Joined, common_units
-from ..optimizer import Optimizer
+from ..optim.optimizer import Optimizer
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

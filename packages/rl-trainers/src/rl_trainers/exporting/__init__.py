@@ -8,13 +8,13 @@ import torch
 
 from rl_collectors import MCTS
 
-from .. import registry, settings
-from ..agent import Agent
+from ..algorithms.agent import Agent
+from ..config import registry, settings
+from ..core.randomness import Randomness
+from ..core.trainer import Trainer
 from ..errors import RunError
-from ..randomness import Randomness
 from ..reporting.files import file_kind, replacing
-from ..run_folder import RunFolder
-from ..trainer import Trainer
+from ..runs.run_folder import RunFolder
 from .formats import FORMATS, trace
 from .portable import Portable
 from .trial import compare, play

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from .. import registry, settings
+from ..algorithms.language.saving import published, save_whole
+from ..config import registry, settings
+from ..core.trainer import Trainer
 from ..errors import RunError, explained
-from ..language.saving import published, save_whole
-from ..run_folder import RunFolder
-from ..trainer import Trainer
+from ..runs.run_folder import RunFolder
 
 
 def export_merged(run: Path, out: Path, checkpoint: str | None, dtype: str) -> int:

@@ -10,8 +10,8 @@ from rl_envs import Env
 from rl_envs.columns import Columns, from_tensordict, leaves, lookup, map_leaves, to_tensordict
 from rl_envs.transforms import Grayscale, Resize
 
+from ..algorithms.offline.history import SPENT
 from ..errors import RunError
-from ..offline.history import SPENT
 
 SCREENS = "screens"
 """Where a state holds the emulator's last two screens."""

@@ -11,7 +11,7 @@ from rl_envs import Env
 from rl_envs.columns import Columns, from_tensordict
 from rl_envs.transforms import FrameStack, Grayscale
 
-from ..agent import Agent
+from ..algorithms.agent import Agent
 from ..errors import RunError
 from .portable import SCREENS, Portable, flat
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rl_specs import Spec
 
-from .. import plugins
+from ..config import plugins
 from ..errors import RunError
 
 

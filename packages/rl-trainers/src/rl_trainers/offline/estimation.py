@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from rl_buffers import WithoutReplacement
 from rl_objectives.functional import importance_sampling
 
-from ..trainer import Trainer
-from .data import open_dataset
-from .fqe import FQE
+from ..algorithms.offline.fqe import FQE
+from ..core.trainer import Trainer
+from ..data.datasets import open_dataset
 
 
 def estimate(

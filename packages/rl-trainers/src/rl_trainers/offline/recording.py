@@ -13,9 +13,9 @@ from rl_buffers import datasets
 from rl_envs import Env
 from rl_specs import to_gymnasium
 
+from ..algorithms.offline.noisy import Noisy
+from ..core.randomness import Randomness
 from ..errors import RunError, explained
-from ..randomness import Randomness
-from .noisy import Noisy
 
 _ENVS, _CHUNK = 16, 32
 _SHOWN = ("observation", "action_mask")

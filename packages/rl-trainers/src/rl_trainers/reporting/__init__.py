@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from ..errors import unknown
 
 if TYPE_CHECKING:
-    from ..callback import Callback
-    from ..config import Config
+    from ..config.base import Config
+    from ..core.callback import Callback
 
 
 def callbacks_for(config: "Config") -> "list[Callback]":

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .. import migrations
-from ..callback import Callback
+from ..core.callback import Callback
+from ..runs import migrations
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from ..core.trainer import Trainer
 
 FILE = "completions.jsonl"
 Table = list[dict[str, Any]]

@@ -12,15 +12,15 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING, Any
 
-from .. import migrations
-from ..callback import Callback
-from ..folders import replace
+from ..core.callback import Callback
+from ..runs import migrations
+from ..runs.folders import replace
 from .completions import Table, as_cells, completions_of
 from .extras import require
 from .services import SERVICES, Run, Service
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from ..core.trainer import Trainer
 
 IDS = "loggers.json"
 """In the run folder: what each service knows the run by."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..config.settings import read_settings
 from ..errors import RunError
-from ..settings import read_settings
 
 MAX_FILE_BYTES = 2**28
 

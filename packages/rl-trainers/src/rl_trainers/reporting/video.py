@@ -14,15 +14,15 @@ from torch import Tensor
 from rl_envs import Env, Inner, Transform
 from rl_envs.columns import Columns
 
-from ..agent import Agent
-from ..callback import Callback
+from ..algorithms.agent import Agent
+from ..core.callback import Callback
+from ..data.task import Task
 from ..errors import RunError
-from ..task import Task
 from .extras import require
 from .files import file_kind, replacing
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from ..core.trainer import Trainer
 
 SMALLEST_SIDE = 200
 """Smaller pictures are enlarged by a whole factor."""

@@ -1,0 +1,261 @@
+"""What all algorithms that act in an env share: their settings, their trunk and their evaluation."""
+
+import copy
+import os
+from dataclasses import field
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import AfterValidator, Field
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rl_collectors import evaluate
+from rl_objectives.nn import GRU, LSTM, MLP, Transformer
+
+from ..config.base import Config, Count, Fraction, NonNegative, Positive, Ranges, Size, Width
+from ..core.algorithm import Algorithm, Metrics
+from ..data.task import Preprocess, Task
+from ..errors import RunError
+from ..networks.encoder import ENCODERS, Encoder
+from ..networks.images import IMAGE_SIZES, ImageNetwork
+from ..networks.policy import Policy
+from ..networks.trunk import Trunk, memory_width
+from ..optim import learners
+from .curiosity import Curiosity
+
+EVALUATION_ENVS = 16
+Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "mish", "leaky_relu"]
+Depth = Annotated[Width, Field(le=256)]
+Layers = Annotated[tuple[Width, ...], Field(min_length=1, max_length=256)]
+_ENCODER_SIZES = (*IMAGE_SIZES, "latent_size", "simba_blocks")
+
+
+def _encoder_name(name: str) -> str:
+    """A file's path becomes absolute, so that the run can be loaded from any folder."""
+    place, colon, factory = name.rpartition(":")
+    if not colon and name not in ENCODERS:
+        raise ValueError(f"it should be {', '.join(ENCODERS)} or module:factory")
+    return f"{os.path.abspath(place)}:{factory}" if place.endswith(".py") else name
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig(Config):
+    tunable: ClassVar[Ranges] = {"activation": get_args(Activation)}
+    resizable: ClassVar[Ranges] = {
+        "hidden": (16, 512),
+        "hidden.depth": (1, 4),
+        "channels": (8, 256),
+        "channels.depth": (1, 5),
+        "kernels": (2, 9),
+        "resnet_blocks": (1, 4),
+        "image_features": (32, 1024),
+        "latent_size": (16, 512),
+        "simba_blocks": (1, 4),
+        "memory_size": (16, 512),
+        "memory_layers": (1, 4),
+    }
+
+    env: str
+    """The env's id, such as CartPole-v1 or native/Pendulum-v1."""
+    env_options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the env, such as '{max_episode_steps: 100}'."""
+    env_device: str = "auto"
+    """Where the env's tensors live. auto is `device` for a native env without workers, and else cpu."""
+    preprocess: Preprocess = "none"
+    """atari: the standard frame skip, grey 84x84 frames and a stack of four."""
+    num_envs: Size = 1
+    """Envs stepped side by side, in all workers together."""
+    rollout_steps: Size = 1
+    """Steps that each env takes between rounds of learning."""
+    workers: Count = 0
+    """Workers that collect rollouts. With 0, this process does."""
+    backend: Literal["process", "ray"] = "process"
+    """Where the workers run. Ray needs a running cluster, named by RAY_ADDRESS."""
+    sync: bool = True
+    """If false, workers go on while the learner learns, and a run no longer repeats exactly."""
+    max_staleness: Count = 4
+    """Without sync: how many rounds of learning a rollout's policy may be behind."""
+    restarts: Count = 0
+    """How many failed workers are replaced before the run stops."""
+    eval_max_steps: Size = 30_000
+    """An evaluation episode is cut after this many steps."""
+    eval_video: bool = False
+    """Film one episode at each evaluation, into the run's videos folder."""
+    gamma: Fraction = 0.99
+    """Discount."""
+    lr_decay_steps: Count = 0
+    """Steps over which the learning rate falls linearly to lr_floor of itself; 0 keeps it constant."""
+    lr_floor: Fraction = 0.05
+    """The share of the learning rate that is left after its decay."""
+    hidden: tuple[Width, ...] = (64, 64)
+    """Widths of the hidden layers of each head."""
+    activation: Activation = "relu"
+    """The heads' activation."""
+    images: ImageNetwork = "conv"
+    """The encoder of image observations: conv (DQN's, or one layer for small images) or impala."""
+    channels: Layers | None = None
+    """Of each convolution, or each stage of impala; by default 32 64 64, 16 for small images, or 16 32 32."""
+    kernels: Layers | None = None
+    """Of the first convolutions of conv; by default 8 4 3, or 3 for small images. Further ones have 3."""
+    strides: Layers | None = None
+    """Of the first convolutions of conv; by default 4 2 1, or 1 for small images. Further ones have 1."""
+    resnet_blocks: Depth = 2
+    """Residual blocks in each stage of impala."""
+    image_features: Width | None = None
+    """Width of the dense layer after the convolutions; by default 512, 128 for small images, or 256."""
+    encoder: Annotated[str, AfterValidator(_encoder_name)] = "none"
+    """What reads all entries of the observation before the heads: none, mlp, simba or module:factory."""
+    encoder_options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for that factory, such as '{width: 64}'."""
+    latent_size: Width = 128
+    """Width of the encoders mlp and simba."""
+    simba_blocks: Depth = 2
+    """Residual blocks of the encoder simba."""
+    normalize_observations: bool = False
+    """Standardise vector observations by running statistics, which are saved with the policy."""
+    memory: Literal["none", "lstm", "gru", "transformer"] = "none"
+    """For tasks that one observation does not describe: lstm, gru or transformer."""
+    memory_size: Width = 64
+    """Width of the memory."""
+    memory_layers: Depth | None = None
+    """Layers of the memory; by default one, or two of a transformer."""
+    sequence_length: Size = 16
+    """With memory: steps that gradients flow through, and a transformer's context."""
+    reward_clip: Positive | None = None
+    """Rewards are clipped to plus or minus this for learning. Reported returns never are."""
+    curiosity: NonNegative = 0.0
+    """Weight of a bonus for novel observations (random network distillation)."""
+
+    def __post_init__(self) -> None:
+        if self.num_envs % max(self.workers, 1):
+            raise ValueError(f"num_envs ({self.num_envs}) must be a multiple of workers ({self.workers}).")
+        if self.backend == "ray" and not self.workers:
+            raise ValueError("--backend ray needs --workers, the number of Ray actors.")
+        if self.encoder_options and self.encoder in ENCODERS:
+            raise ValueError("encoder_options are for your own network: add --encoder module:factory.")
+        if self.memory == "transformer" and (self.memory_size % 4 or self.sequence_length < 2):
+            raise ValueError(
+                "A transformer needs a memory_size that 4 divides, and a sequence_length above 1."
+            )
+
+    @property
+    def _env_on(self) -> str:
+        """The device that `env_device` stands for."""
+        if self.env_device != "auto":
+            return self.env_device
+        in_torch = self.env.startswith("native/") and self.env != "native/Chess"
+        return self.device if in_torch and not self.workers else "cpu"
+
+
+class Agent(Algorithm):
+    """A subclass builds `actor_policy` on a trunk, and `behaviour`, which adds any exploration to it."""
+
+    config: AgentConfig
+    actor_policy: Policy
+    behaviour: nn.Module
+    random_steps = 0
+    capturable = True
+
+    def __init__(self, config: AgentConfig) -> None:
+        super().__init__(config)
+        self.task = self._make_task()
+        self._built: dict[str, Any] = {}
+        curious = config.curiosity > 0
+        self.curiosity = (
+            Curiosity(self.task.observation_spec, config.curiosity, config.device) if curious else None
+        )
+
+    def _make_task(self) -> Task:
+        config = self.config
+        return Task(config.env, config.env_options, config.preprocess, config._env_on)
+
+    def make_encoder(self) -> Encoder:
+        config = self.config
+        names = ("images", "encoder", "encoder_options", "activation", *_ENCODER_SIZES)
+        options = {name: getattr(config, name) for name in names}
+        encoder = Encoder(self.task.observation_spec, normalize=config.normalize_observations, **options)
+        self._built |= encoder.sizes
+        return encoder
+
+    def make_trunk(self, copies: int = 1) -> Trunk:
+        config = self.config
+        width = memory_width(config.memory_size, config.memory)
+        layers = config.memory_layers or (2 if config.memory == "transformer" else 1)
+        self._built["memory_layers"] = layers
+        memories: dict[str, Any] = {
+            "none": None,
+            "lstm": partial(LSTM, hidden=width, layers=layers),
+            "gru": partial(GRU, hidden=width, layers=layers),
+            "transformer": partial(Transformer, hidden=width, layers=layers, context=config.sequence_length),
+        }
+        return Trunk([self.make_encoder() for _ in range(copies)], memories[config.memory], width)
+
+    def make_mlp(self, in_features: int, out_features: int, **options: Any) -> MLP:
+        network = MLP(in_features, self.config.hidden, out_features, self.config.activation, **options)
+        # Unlike torch's, an ensemble's layers and BatchRenorm do not keep the width that they were given.
+        for layer in list(network.layers)[: 2 if options.get("norm") == "batch" else 1]:
+            vars(layer)["in_features"] = in_features
+        return network
+
+    def _sizes(self) -> dict[str, Any]:
+        """The sizes that not every agent has, as they were built; None for those that cannot be changed."""
+        sizes: dict[str, Any] = dict.fromkeys(_ENCODER_SIZES)
+        for module in self.modules():
+            if isinstance(module, Agent):
+                sizes |= module._built
+        # In a game of turns, a player's last turn waits with its memory until the next one completes it.
+        if self.config.memory == "none" or "player" in self.task.specs.state:
+            sizes |= dict.fromkeys(["memory_size", "memory_layers"])
+        return sizes
+
+    def _memory_layout(self) -> list[int]:
+        """What recorded memory must agree on to be of use to these networks."""
+        if self.config.memory == "none":
+            return []
+        # Where there is no trunk, the memory may hold the encoder's features.
+        names = ["state_size"] + ["out_features"] * (not any(isinstance(m, Trunk) for m in self.modules()))
+        holders = [m for m in self.actor_policy.modules() if hasattr(m, "state_size")]
+        return [int(getattr(module, name)) for module in holders for name in names]
+
+    def _refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
+        spec = f"{self.task.action_spec!s:.200}"
+        return RunError(
+            f"This algorithm needs {needs}, but {self.task.name} {obstacle}: {spec}. Try {instead}."
+        )
+
+    def reward(self, batch: TensorDict) -> tuple[Tensor, Metrics]:
+        """The reward to learn from, with any curiosity bonus."""
+        reward = batch.get(("next", "reward"))
+        if self.curiosity is None:
+            return reward, {}
+        bonus, metrics = self.curiosity(batch)
+        return reward + bonus, metrics
+
+    def observe(self, rollout: TensorDict) -> None:
+        """Lets the normalisers see a fresh rollout."""
+        if self.config.normalize_observations or self.curiosity is not None:
+            for owner in filter(None, (self.actor_policy, self.curiosity)):
+                for module in owner.modules():
+                    if isinstance(module, Encoder):
+                        module.observe(rollout.get("observation"), rollout.get("mask", None))
+                        learners.follow_leader(module.buffers())
+
+    def schedule(self, steps: int) -> None:
+        """Sets all that depends on progress, never from the total: raising that changes no past step."""
+        if self.config.lr_decay_steps:
+            progress = min(steps / self.config.lr_decay_steps, 1.0)
+            for optimizer in self.optimizers.values():
+                optimizer._scale_lr(1 - progress * (1 - self.config.lr_floor))
+
+    def policy(self) -> nn.Module:
+        return copy.deepcopy(self.actor_policy).eval().requires_grad_(False)
+
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        if episodes < 1:
+            raise RunError(f"An evaluation needs at least one episode, not {episodes}.")
+        with self.task.maker(min(episodes, EVALUATION_ENVS))() as env:
+            return evaluate(
+                env, self.actor_policy, episodes, seed, max_steps=self.config.eval_max_steps
+            ).returns

@@ -1,0 +1,136 @@
+"""Implicit language Q-learning (Snell et al., 2023), from replies with rewards.
+
+The model imitates the data while heads on it learn each token's value. Replies follow the imitation's
+logits plus `beta` times those values.
+"""
+
+from collections.abc import Iterator
+from dataclasses import field
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rl_llm import (
+    ActionValueHead,
+    ValueHead,
+    ilql_loss,
+    last_token,
+    output_head,
+    predicting_states,
+    sft_loss,
+    spread,
+    token_log_probs,
+)
+from rl_objectives.losses import LossOutput
+from rl_objectives.nn import Target
+
+from ...config.base import Fraction, NonNegative, Positive
+from ...core.algorithm import Metrics
+from ...errors import RunError
+from .batches import total
+from .examples import Example
+from .objects import OrObject
+from .offline import Offline, OfflineConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ILQLConfig(OfflineConfig):
+    dataset: Annotated[str, OrObject] = field()
+    """Replies with a `reward` column: a JSONL, CSV or Parquet file, or hub:OWNER/NAME."""
+    beta: NonNegative = 8.0
+    """How strongly values move the logits; 0 is behaviour cloning. The default suits rewards from 0 to 1."""
+    gamma: Fraction = 1.0
+    """Discount for each token."""
+    expectile: Annotated[Positive, Field(lt=1)] = 0.7
+    """Above 0.5, a state is valued by its better tokens."""
+    cql_coef: NonNegative = 0.01
+    """The weight of the penalty on values of tokens that the data does not have."""
+    tau: Annotated[Positive, Field(le=1)] = 0.2
+    """The share of the way that the target heads move in each step."""
+    head_lr: Positive = 1e-2
+    """The learning rate of the heads."""
+
+
+class ILQL(Offline):
+    Config = ILQLConfig
+    config: ILQLConfig
+
+    def __init__(self, config: ILQLConfig) -> None:
+        super().__init__(config)
+        self.q: Any = nn.ModuleList(ActionValueHead(self._embeddings) for _ in range(2)).to(config.device)
+        self.value = ValueHead(self._embeddings.shape[1]).to(config.device)
+        self.target: Any = Target(self.q)
+        heads = [*self.q.parameters(), *self.value.parameters()]
+        self.head_optimizer = self.make_optimizer(heads, lr=config.head_lr)
+
+    @property
+    def _embeddings(self) -> Tensor:
+        return self.model.get_output_embeddings().weight.detach()
+
+    def read(self, setting: str) -> list[Example]:
+        examples, source = super().read(setting), getattr(self.config, setting)
+        for number, (example,) in enumerate(examples, 1):
+            if example.reward is None:
+                raise RunError(f"{source}: example {number} has no finite `reward`, which ilql needs.")
+        return examples
+
+    def update(self, batch: TensorDict) -> Iterator[Metrics]:
+        tokens = total(batch["mask"].sum())
+        metrics = self.descend(batch, lambda part: self._loss(part, tokens))
+        self.target.update(self.config.tau)
+        yield metrics
+
+    def _loss(self, rows: TensorDict, tokens: float) -> LossOutput:
+        config, mask, embeddings = self.config, rows["mask"], self._embeddings
+        taken = rows["tokens"][mask]
+        with self.autocast():
+            hidden = predicting_states(self.model, rows["tokens"], mask)
+            log_probs = token_log_probs(hidden, taken, head=output_head(self.model))
+
+        def all_tokens(direction: Tensor) -> Tensor:
+            return direction.to(embeddings.dtype) @ embeddings.T
+
+        def stacked(heads: Any) -> Tensor:
+            return torch.stack([spread(head(hidden, embeddings[taken]), mask) for head in heads])
+
+        softened = [token_log_probs(head.direction(hidden), taken, head=all_tokens) for head in self.q]
+        values = ilql_loss(
+            stacked(self.q),
+            stacked(self.target.module),
+            torch.stack([spread(each, mask) for each in softened]),
+            spread(self.value(hidden), mask),
+            torch.where(last_token(mask), rows["reward"].unsqueeze(-1), 0.0),
+            mask,
+            gamma=config.gamma,
+            expectile=config.expectile,
+            cql_coef=config.cql_coef,
+            normalizer=tokens,
+        )
+        return values + sft_loss(spread(log_probs, mask), mask, normalizer=tokens)
+
+    def measure(self, batch: TensorDict) -> Tensor:
+        """Minus the squared error of the reward that the value of its last token predicts."""
+        last = last_token(batch["mask"])
+        with self.autocast():
+            hidden = predicting_states(self.model, batch["tokens"], last)
+        values = torch.stack([head(hidden, self._embeddings[batch["tokens"][last]]) for head in self.q])
+        return -(values.mean(0) - batch["reward"]).square()
+
+    @torch.no_grad()
+    def policy(self) -> Any:
+        """A plain model whose output layer has the values added in, so any engine can run it."""
+        model = super().policy()
+        layer, matrix = model.get_output_embeddings(), torch.stack([head.matrix for head in self.q]).mean(0)
+        layer.weight = nn.Parameter(layer.weight + self.config.beta * layer.weight @ matrix)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        return model
+
+    def acting_model(self) -> Any:
+        return self.policy()
+
+    def result(self) -> Any:
+        return self.policy()

@@ -1,0 +1,127 @@
+"""MADDPG (Lowe et al., 2017), MATD3 (Ackermann et al., 2019), multi-agent SAC and independent DDPG.
+
+An agent's critic takes the other agents' actions as part of its context: the replayed ones at a step, and at
+the next step those that their targets are formed from. So each actor improves against what the others did.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ...core.algorithm import Metrics
+from ...networks.actions import JointActions
+from ..online.actor_critic import ActorCritic, ActorCriticConfig
+from ..online.ddpg import DDPG, DDPGConfig
+from ..online.sac import SAC
+from ..online.soft import SoftConfig
+from ..online.td3 import TD3, TD3Config
+from .layout import Squad
+from .replay import ReplayMember, ReplayTeam, ReplayTeamConfig
+from .team import Member
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Config(ActorCriticConfig, ReplayTeamConfig):
+    centralized: bool = True
+    """Whether critics also see the other agents' actions and observations, or the env's global state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MADDPGConfig(DDPGConfig, _Config):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class IDDPGConfig(MADDPGConfig):
+    centralized: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MATD3Config(TD3Config, _Config):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class MASACConfig(SoftConfig, _Config):
+    pass
+
+
+class _Member(ReplayMember, ActorCritic):
+    def make_ensemble(self, inputs: int, outputs: int) -> nn.Module:
+        return super().make_ensemble(inputs + self.context, outputs)
+
+    def shown_widths(self) -> tuple[int, int]:
+        return self.trunk.out_features, self.actions.reals + self.actions.logits
+
+    def shown_action(self, action: Any) -> Tensor:
+        """A network's action as one vector."""
+        if isinstance(self.actions, JointActions):
+            return F.one_hot(action, self.actions.logits).float()
+        return action if isinstance(action, Tensor) else torch.cat((action["real"], action["choice"]), -1)
+
+
+class _DDPGMember(_Member, DDPG):
+    pass
+
+
+class _TD3Member(_Member, TD3):
+    pass
+
+
+class _SACMember(_Member, SAC):
+    pass
+
+
+class _ActorCriticTeam(ReplayTeam):
+    member_type: ClassVar[type[Member]]
+
+    def __init__(self, config: _Config) -> None:
+        super().__init__(config, centralized=config.centralized)
+
+    def make_member(self, squad: Squad, context: int) -> Member:
+        return self.member_type(self.config, squad, context)
+
+    def learn(
+        self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]
+    ) -> tuple[Tensor, Metrics]:
+        if self.context is not None:
+            taken = [member.shown_action(own.get("action")) for member, own in inputs.items()]
+            following = [member.shown_action(member.loss.next_action(own)) for member, own in inputs.items()]
+            outcomes = [view.get("next") for view in views.values()]
+            self._add_contexts("critic_features", batch, list(views.values()), inputs, taken)
+            self._add_contexts("next_critic_features", batch.get("next"), outcomes, inputs, following)
+        return super().learn(batch, views, inputs)
+
+    def _add_contexts(
+        self,
+        key: str,
+        steps: TensorDict,
+        views: list[TensorDict],
+        inputs: dict[Any, TensorDict],
+        actions: list[Tensor],
+    ) -> None:
+        assert self.context is not None
+        features = [own.get(key) for own in inputs.values()]
+        contexts = self.context(steps, [view.get("present") for view in views], features, actions)
+        for own, *parts in zip(inputs.values(), features, contexts, strict=True):
+            own.set(key, torch.cat(parts, -1))
+
+
+class MADDPG(_ActorCriticTeam):
+    Config, member_type = MADDPGConfig, _DDPGMember
+
+
+class IDDPG(_ActorCriticTeam):
+    Config, member_type = IDDPGConfig, _DDPGMember
+
+
+class MATD3(_ActorCriticTeam):
+    Config, member_type = MATD3Config, _TD3Member
+
+
+class MASAC(_ActorCriticTeam):
+    Config, member_type = MASACConfig, _SACMember

@@ -1,0 +1,158 @@
+"""Independent Q-learning (Tan, 1993), VDN (Sunehag et al., 2018) and QMIX (Rashid et al., 2018)."""
+
+import dataclasses
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rl_envs.columns import Columns, from_tensordict, to_tensordict
+from rl_objectives.losses import MixedQLoss
+from rl_objectives.nn import QMixer, VDNMixer, resample_noise
+
+from ...config.base import Width
+from ...core.algorithm import Metrics
+from ...errors import RunError
+from ..online.dqn import DQN, DQNConfig
+from ..online.off_policy import KEYS
+from .context import STATE
+from .groups import unfold
+from .layout import Squad
+from .replay import ReplayMember, ReplayTeam, ReplayTeamConfig
+from .team import Member
+
+_PER_AGENT = ("critic_features", "action", "next_actor_features", "next_critic_features", "next_legal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IDQNConfig(DQNConfig, ReplayTeamConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class VDNConfig(IDQNConfig):
+    team_reward: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.team_reward:
+            raise ValueError("A mixer learns the team's value, so team_reward cannot be false. Try idqn.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class QMIXConfig(VDNConfig):
+    mixer_size: Width = 32
+    """Width of the mixer's hidden layer."""
+    mixer_hidden: tuple[Width, ...] = (64,)
+    """Hidden layers of the networks that compute the mixer's weights from the state."""
+
+
+class _Member(ReplayMember, DQN):
+    pass
+
+
+class IDQN(ReplayTeam):
+    Config = IDQNConfig
+
+    def make_member(self, squad: Squad, context: int) -> Member:
+        return _Member(self.config, squad)
+
+
+class _MixedMember(_Member):
+    """Only acts and prepares its inputs: the team has the loss and the optimizer."""
+
+    def make_loss(self, network: nn.Module, **options: Any) -> Any:
+        return nn.Module()
+
+    def make_optimizer(self, *arguments: Any, **options: Any) -> Any:
+        return None
+
+
+class _Mixed(ReplayTeam):
+    """All agents of all groups are one team. The mixer's state is the env's, or else all agents' features."""
+
+    config: VDNConfig
+
+    def __init__(self, config: VDNConfig) -> None:
+        super().__init__(config)
+        if not self.task.groups:
+            raise RunError(f"In {self.task.name} players take turns, so there is no joint step. Try idqn.")
+        self.context = self.make_context()
+        sizes = [(member.squad.size, member.trunk.out_features) for member in self.members]
+        encoder = self.context.encoder
+        width = encoder.out_features if encoder else sum(agents * features for agents, features in sizes)
+        self.loss = MixedQLoss(
+            {member.squad.name: member.actor_policy.actor.network for member in self.members},
+            self.make_mixer(width, sum(agents for agents, _ in sizes)),
+            state="state",
+            gamma=config.gamma,
+            double=config.double,
+            error=config.error,
+            keys=dataclasses.replace(KEYS, observation="critic_features"),
+        ).to(config.device)
+        self.optimizer = self.make_optimizer([*self.actor_policy.parameters(), *self.loss.parameters()])
+
+    @abstractmethod
+    def make_mixer(self, state_features: int, agents: int) -> nn.Module: ...
+
+    def make_member(self, squad: Squad, context: int) -> Member:
+        return _MixedMember(self.config, squad)
+
+    def learn(
+        self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]
+    ) -> tuple[Tensor, Metrics]:
+        joint = to_tensordict(self._joined(batch, views, inputs), batch.shape)
+        output = self.loss(self.over_n_steps(joint, batch.get("mask", None)))
+        metrics = output.metrics | {"grad_norm": self.optimizer.step(output.loss)}
+        if self.config.noisy:
+            resample_noise(self.loss.network)
+        assert output.priority is not None
+        return output.priority, metrics
+
+    def _joined(
+        self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]
+    ) -> Columns:
+        """The members' inputs side by side, with the team's reward and state."""
+        outcome = batch.get("next")
+        joint: Columns = {"reward": outcome.get("reward")[..., -1], "terminated": outcome.get("terminated")}
+        for member, own in inputs.items():
+            squad, view = member.squad, views[member]
+            entries = from_tensordict(own.select(*_PER_AGENT, strict=False))
+            entries |= {"present": view.get("present"), "next_present": view.get(("next", "present"))}
+            for key, value in unfold(entries, squad.size, batch.ndim).items():
+                joint.setdefault(key, {})[squad.name] = value
+            if self.config.curiosity:
+                bonus = own.get("reward") - view.get(("next", "reward"))
+                joint["reward"] = joint["reward"] + self.layout.per_step(squad, batch, bonus)
+        present = joint.pop("next_present")
+        joint["next"] = {
+            "present": present,
+            "state": self._state(outcome, joint["next_critic_features"], present),
+        }
+        joint["state"] = self._state(batch, joint["critic_features"], joint["present"])
+        return joint | from_tensordict(batch.select("mask", "weight", "discount", strict=False))
+
+    @torch.no_grad()
+    def _state(self, steps: TensorDict, features: Columns, present: Columns) -> Tensor:
+        if self.context is not None and self.context.encoder:
+            return self.context.encoder(steps.get(STATE))
+        seen = [torch.where(present[name].unsqueeze(-1), own, 0.0) for name, own in features.items()]
+        return torch.cat([own.flatten(-2) for own in seen], -1)
+
+
+class VDN(_Mixed):
+    Config = VDNConfig
+
+    def make_mixer(self, state_features: int, agents: int) -> nn.Module:
+        return VDNMixer()
+
+
+class QMIX(_Mixed):
+    Config = QMIXConfig
+    config: QMIXConfig
+
+    def make_mixer(self, state_features: int, agents: int) -> nn.Module:
+        return QMixer(state_features, agents, self.config.mixer_size, self.config.mixer_hidden)

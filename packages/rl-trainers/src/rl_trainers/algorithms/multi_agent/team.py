@@ -1,0 +1,168 @@
+"""What all multi-agent algorithms share: their settings, their members and their evaluation."""
+
+from abc import abstractmethod
+from typing import Any, cast
+
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rl_collectors import evaluate
+from rl_envs import Inner, Transform
+from rl_envs.columns import Columns, from_tensordict, to_tensordict
+
+from ...core.algorithm import Metrics
+from ...data.task import Task
+from ...errors import RunError, unknown
+from ...optim import learners
+from ..agent import EVALUATION_ENVS, Agent, AgentConfig
+from .context import Context
+from .groups import Groups
+from .layout import Layout, Squad, TeamTask
+from .turns import Turns
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamConfig(AgentConfig):
+    share_weights: bool = True
+    """Whether the agents of a group, or all players, share their networks. Groups never do."""
+    agent_ids: bool = True
+    """Tell a shared network which agent it acts for, so that agents can take different roles."""
+    team_reward: bool = False
+    """Each agent learns from the sum of all agents' rewards instead of its own."""
+    eval_side: str | None = None
+    """Whose return evaluation reports: all agents' together (all), one group's or player's against random
+    others (its name), or each side's in turn (each). By default all, or each if players take turns."""
+
+
+class Member(Agent):
+    """Goes before a one-agent algorithm among the base classes, and makes it learn for a squad.
+
+    Its critic takes `context` features beyond its own.
+    """
+
+    def __init__(self, config: Any, squad: Squad, context: int = 0) -> None:
+        self.squad, self.context = squad, context
+        super().__init__(config)
+
+    def _make_task(self) -> Task:
+        return cast(Task, self.squad)
+
+    def _refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
+        return super()._refuse_actions(needs, obstacle, "ippo or mappo")
+
+    def shown_widths(self) -> tuple[int, int]:
+        """Of the features and of the action that the other agents' critics see."""
+        raise NotImplementedError
+
+
+class Team(Agent):
+    config: TeamConfig
+    layout: Layout
+    members: Any
+    """A `Member` for each squad."""
+
+    def __init__(self, config: TeamConfig, *, centralized: bool = False) -> None:
+        super().__init__(config)
+        self.curiosity = None  # Each member has its own.
+        self.layout = (Groups if self.task.groups else Turns)(self.task, config)
+        squads = self.layout.squads
+        if isinstance(self.layout, Turns) and learners.count() > 1:
+            raise RunError("Turn-based play takes one learner process: several would get unequal batches.")
+        self._eval_sides = self._choose_sides()
+        self.context = self.make_context() if centralized else None
+        members = [self.make_member(squad, 0) for squad in squads]
+        if self.context is not None:
+            # A critic's width depends on all members' networks, so they are built again once those are known.
+            widths = self.context.widths([member.shown_widths() for member in members])
+            members = list(map(self.make_member, squads, widths))
+        self.members = nn.ModuleList(members)
+        for member in members:
+            member._update_counter = self._update_counter
+        self.capturable = not isinstance(self.layout, Turns)
+        self.actor_policy = cast(Any, self.layout.policy([member.actor_policy for member in members]))
+        self.behaviour = self.layout.policy([member.behaviour for member in members])
+        self.random_steps = members[0].random_steps
+
+    @abstractmethod
+    def make_member(self, squad: Squad, context: int) -> Member: ...
+
+    def _make_task(self) -> Task:
+        config = self.config
+        return TeamTask(config.env, config.env_options, config.preprocess, config._env_on)
+
+    def make_context(self) -> Context:
+        if isinstance(self.layout, Turns):
+            raise RunError(
+                f"In {self.task.name} players take turns, so there is no joint step to centralise. "
+                "Try ippo, idqn or iddpg, or --centralized false."
+            )
+        normalize = self.config.normalize_observations
+        return Context(self.task, self.layout.squads, normalize=normalize).to(self.config.device)
+
+    def named(self, member: Member, metrics: Metrics) -> Metrics:
+        """A member's metrics, under its squad's name if there are several."""
+        if len(self.members) == 1:
+            return metrics
+        return {f"{member.squad.name}/{name}": value for name, value in metrics.items()}
+
+    def observe(self, rollout: TensorDict) -> None:
+        if self.config.normalize_observations or self.config.curiosity:
+            for member in self.members:
+                member.observe(self.layout.seen(member.squad, rollout))
+        if self.context is not None and self.config.normalize_observations:
+            self.context.observe(rollout)
+
+    def schedule(self, steps: int) -> None:
+        super().schedule(steps)
+        for member in self.members:
+            member.schedule(steps)
+
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        sides = self._eval_sides
+        if not sides or episodes < 1:
+            return super().evaluate(episodes, seed)
+        returns: list[float] = []
+        for number, side in enumerate(sides[:episodes]):
+            share = len(range(number, episodes, len(sides)))
+            with self.task.maker(min(share, EVALUATION_ENVS))() as env:
+                env.append(_AgainstRandom(self.layout, side))
+                limit = self.config.eval_max_steps
+                returns += evaluate(env, self.actor_policy, share, seed + number, max_steps=limit).returns
+        return returns
+
+    def _choose_sides(self) -> list[str]:
+        """Those that are evaluated against random others; none if all play together."""
+        sides = self.layout.sides
+        choices = {side: [side] for side in sides} | {"all": [], "each": sides}
+        side = self.config.eval_side or ("all" if self.task.groups else "each")
+        if side not in choices:
+            raise unknown("eval_side", side, choices, f"The choices are {', '.join(choices)}.")
+        return choices[side]
+
+
+def taken_part(view: TensorDict) -> Tensor | None:
+    """The steps of a view to learn from, or None if that is all of them."""
+    mask, present = view.get("mask", None), view.get("present", None)
+    if present is None:
+        return mask
+    return present if mask is None else mask & present
+
+
+def with_mask(steps: TensorDict, mask: Tensor | None) -> TensorDict:
+    return steps if mask is None else steps.copy().set("mask", mask)
+
+
+class _AgainstRandom(Transform):
+    """All but one side take random legal actions, and the reward is that side's."""
+
+    def __init__(self, layout: Layout, side: str) -> None:
+        super().__init__()
+        self._layout, self._side = layout, side
+
+    def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
+        mask = to_tensordict(inputs, rows.shape).get("action_mask", None)
+        random = inner.specs.action.rand(rows.shape, generator=inner.env.generator, mask=mask)
+        action = self._layout.act_as(self._side, inputs, inputs["action"], from_tensordict(random))
+        data = inner.step({**inputs, "action": action}, rows)
+        return {**data, "reward": self._layout.rewards(data["agent_reward"])[self._side]}

@@ -1,0 +1,1 @@
+"""Algorithms of one agent that learn from their own steps in an env."""

@@ -1,0 +1,158 @@
+"""The family that learns a policy and a state value from its own fresh rollouts."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from rl_objectives.losses import Keys, with_advantage
+from rl_objectives.nn import RunningMoments, init_orthogonal
+
+from ...config.base import Fraction, NonNegative, Positive, Ranges, Real, Size
+from ...core.algorithm import Metrics, Source
+from ...data.episodes import EpisodeSum
+from ...data.rollouts import Rollouts
+from ...networks.actions import Actions
+from ...networks.heads import Actor
+from ...networks.policy import Policy
+from ..agent import Activation, Agent, AgentConfig
+
+KEYS = Keys(
+    observation="actor_features",
+    critic_observation="critic_features",
+    next_critic_observation="next_features",
+    action="draw",
+    action_mask="legal",
+    reward="reward",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(AgentConfig):
+    tunable: ClassVar[Ranges] = {
+        "gamma": (0.9, 0.999),
+        "gae_lambda": (0.7, 0.99),
+        "entropy_coef": (1e-5, 0.05),
+    }
+
+    refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ["prioritized", "n_step", "hindsight", "buffer_size"], "keeps no replay buffer. Try dqn or sac"
+    )
+
+    num_envs: Size = 8
+    max_grad_norm: Positive | None = 0.5
+    activation: Activation = "tanh"
+    normalize_observations: bool = True
+    normalize_rewards: bool = True
+    """Divide rewards by the running deviation of the discounted return, or by the largest if that is more."""
+    gae_lambda: Fraction = 0.95
+    """From one-step targets (0) to Monte Carlo returns (1)."""
+    entropy_coef: NonNegative = 0.0
+    """Weight of the entropy bonus."""
+    value_coef: NonNegative = 0.5
+    """Weight of the critic's loss."""
+    log_std: Real = 0.0
+    """Initial log deviation of continuous actions, in half-ranges."""
+    shared_trunk: bool = True
+    """Whether actor and critic share the image encoder and the memory. Their heads are always apart."""
+
+
+class OnPolicy(Agent):
+    """By default one gradient step on each whole rollout."""
+
+    config: OnPolicyConfig
+    largest_reward: Tensor
+    whole_episodes: ClassVar[bool] = False
+
+    def __init__(self, config: OnPolicyConfig) -> None:
+        super().__init__(config)
+        self.trunk = self.make_trunk(copies=1 if config.shared_trunk else 2)
+        self.actions = Actions(self.task.action_spec)
+        width = self.trunk.out_features
+        # A small last layer starts every action equally likely.
+        actor = Actor(
+            self.actions,
+            lambda outputs: init_orthogonal(self.make_mlp(width, outputs), last_gain=0.01),
+            "normal",
+            log_std=config.log_std,
+        )
+        self.critic = self.make_critic(width)
+        weights = {"entropy_coef": config.entropy_coef, "value_coef": config.value_coef}
+        self.loss = self.make_loss(actor, self.critic, keys=KEYS, **weights)
+        self.behaviour = self.actor_policy = Policy(self.trunk, actor, self.actions, "scored")
+        self.returns, self.return_moments = EpisodeSum(config.num_envs, config.gamma), RunningMoments()
+        self.register_buffer("largest_reward", torch.tensor(1e-8))
+        self.to(config.device)
+        learned = [*self.trunk.parameters(), *self.loss.parameters()]
+        self.optimizer = self.make_optimizer(learned, eps=1e-5)
+
+    @abstractmethod
+    def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> Any: ...
+
+    def make_critic(self, features: int) -> nn.Module:
+        return init_orthogonal(self.make_mlp(features, 1), last_gain=1.0)
+
+    def source(self) -> Source:
+        return Rollouts(self, episodes=self.whole_episodes)
+
+    def update(self, batch: TensorDict) -> Iterator[Metrics]:
+        rollout, extra = self.prepare(batch)
+        for metrics in self.learn(rollout):
+            yield metrics | extra
+
+    def learn(self, rollout: TensorDict) -> Iterator[Metrics]:
+        yield self.step(self.with_advantage(self.with_features(rollout)))
+
+    def step(self, batch: TensorDict) -> Metrics:
+        output = self.loss(batch)
+        return output.metrics | {"grad_norm": self.optimizer.step(output.loss)}
+
+    def prepare(self, rollout: TensorDict) -> tuple[TensorDict, Metrics]:
+        """A shallow copy with the reward and the action mask as the loss takes them."""
+        reward, metrics = self.reward(rollout)
+        if self.config.normalize_rewards:
+            self.return_moments.update(self.returns(rollout, reward), rollout.get("mask", None))
+            # Until the returns have varied, their deviation says nothing of their size.
+            spread = self.return_moments.var.sqrt().maximum(self.return_moments.mean.abs() / 2).float()
+            # Rare rewards give a small deviation, and would be blown up beyond what the critic can follow.
+            seen = reward if "mask" not in rollout else torch.where(rollout.get("mask"), reward, 0.0)
+            self.largest_reward.clamp_(min=seen.abs().max())
+            reward = reward / spread.maximum(self.largest_reward)
+        prepared = rollout.copy().set("reward", reward)
+        if "action_mask" in rollout:
+            prepared.set("legal", self.actions.legal(rollout.get("action_mask")))
+        return prepared, metrics
+
+    def with_features(self, steps: TensorDict) -> TensorDict:
+        features = self.trunk(steps)
+        return steps.set("actor_features", features[0]).set("critic_features", features[-1])
+
+    @torch.no_grad()
+    def with_next_features(self, rollout: TensorDict) -> TensorDict:
+        """The next step's features serve, except where the episode, the rollout or the valid steps end."""
+        ends = rollout.get(("next", "done")).clone()
+        if (mask := rollout.get("mask", None)) is not None:
+            ends |= mask & ~mask.roll(-1, 1)
+        ends[:, -1] = True
+        following: Tensor = rollout.get("critic_features").roll(-1, 1)
+        successors = rollout.get("next").select("observation", "memory", strict=False)
+        # Picking out the ends would wait for a GPU, and vary a recording's shapes.
+        picks = ends.is_cpu and not is_in_torch_dispatch_mode()
+        last = successors[ends] if picks else successors.reshape(-1)
+        features = self.with_features(last.unsqueeze(1)).get("critic_features").squeeze(1)
+        if picks:
+            following[ends] = features
+        else:
+            following = torch.where(ends.unsqueeze(-1), features.view_as(following), following)
+        return rollout.set("next_features", following)
+
+    def with_advantage(self, rollout: TensorDict) -> Any:
+        gamma, lmbda = self.config.gamma, self.config.gae_lambda
+        return with_advantage(
+            self.with_next_features(rollout), self.critic, gamma=gamma, lmbda=lmbda, keys=KEYS
+        )

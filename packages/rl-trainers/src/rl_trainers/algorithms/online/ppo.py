@@ -1,0 +1,91 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
+from torch import nn
+
+from rl_objectives.losses import PPOLoss
+
+from ...capture.captured import subroutine
+from ...config.base import NonNegative, Positive, Ranges, Size
+from ...core.algorithm import Metrics
+from .on_policy import OnPolicy, OnPolicyConfig
+
+_LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value_target", "mask")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(OnPolicyConfig):
+    tunable: ClassVar[Ranges] = {"clip": (0.05, 0.4), "epochs": (2, 12), "minibatch_size": (64, 1024)}
+
+    rollout_steps: Size = 128
+    lr: Positive = 5e-4
+    entropy_coef: NonNegative = 0.01
+    epochs: Size = 10
+    """Passes over each rollout."""
+    minibatch_size: Size = 256
+    """Steps in one gradient step."""
+    clip: Positive = 0.2
+    """How far a probability ratio may move from 1 before it stops counting."""
+    kl_target: Positive | None = None
+    """If set, an adaptive penalty holds the KL divergence near this, instead of clipping."""
+    value_clip: Positive | None = None
+    """If set, how far a value may move from the one at collection before it stops counting."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.memory != "none" and self.rollout_steps % self.sequence_length:
+            raise ValueError(
+                f"With memory, rollout_steps ({self.rollout_steps}) must be a multiple of "
+                f"sequence_length ({self.sequence_length})."
+            )
+
+
+class PPO(OnPolicy):
+    Config = PPOConfig
+    config: PPOConfig
+
+    def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> PPOLoss:
+        config = self.config
+        return PPOLoss(
+            actor,
+            critic,
+            clip=config.clip,
+            kl_target=config.kl_target,
+            value_clip=config.value_clip,
+            **options,
+        )
+
+    def learn(self, rollout: TensorDict) -> Iterator[Metrics]:
+        config = self.config
+        with torch.no_grad():
+            rollout = self.with_advantage(self.with_features(rollout))
+        keys = [*_LEARNED_FROM, *["value"] * (config.value_clip is not None)]
+        if self.trunk.state_size:
+            rows = rollout.select(*keys, "memory", "is_init", strict=False).reshape(
+                -1, config.sequence_length
+            )
+        else:
+            rows = rollout.select(*keys, strict=False).reshape(-1)
+        for _ in range(config.epochs):
+            divergences = []
+            for chosen in self.minibatches(len(rows), rows.numel()):
+                metrics = self.minibatch_step(rows, chosen)
+                divergences.append(metrics["kl"])
+                yield metrics
+        if config.kl_target is not None:
+            self.loss.adapt_kl(torch.stack(divergences).mean())
+
+    @subroutine
+    def minibatch_step(self, rows: TensorDict, chosen: torch.Tensor) -> Metrics:
+        return self.step(self.with_features(rows[chosen]))
+
+    def minibatches(self, rows: int, steps: int) -> tuple[torch.Tensor, ...]:
+        """The row numbers of each minibatch of one epoch. With memory, a row is a sequence of steps."""
+        # Equal parts: a small remainder would get a full gradient step, on advantages standardised among few.
+        parts = min(max(round(steps / self.config.minibatch_size), 1), rows)
+        return torch.randperm(rows, device=self.config.device).tensor_split(parts)

@@ -1,0 +1,92 @@
+"""One command-line flag for each field of a config."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import re
+from typing import Any, Literal, get_args, get_origin
+
+from ..errors import RunError, unknown
+from .base import Config, describe
+from .settings import parse_yaml
+
+
+def parse_with_settings(
+    parser: argparse.ArgumentParser, arguments: list[str], config_type: type[Config]
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The parser's own options, and the settings that were given."""
+    described = describe(config_type)
+    group = parser.add_argument_group("settings", "An env's preset may change these defaults.")
+    for field in dataclasses.fields(config_type):
+        has_default = field.default is not dataclasses.MISSING
+        text = described[field.name][1] + (f" (default: {json.dumps(field.default)})" if has_default else "")
+        group.add_argument(
+            _flag(field.name),
+            action="append",
+            nargs="*",
+            metavar="V",
+            default=argparse.SUPPRESS,
+            help=text.replace("%", "%%"),
+        )
+    options, extra = parser.parse_known_args([_normalized(word) for word in arguments])
+    if extra:
+        name = extra[0].split("=")[0].removeprefix("--").replace("-", "_")
+        if name in config_type.refused:
+            return options, {name: None}
+        flags = ["--out", "--config", *map(_flag, described)]
+        raise unknown(
+            "flag", extra[0].split("=")[0], flags, f"`{parser.prog} {arguments[0]} --help` lists them."
+        )
+    given = {name: uses for name, uses in vars(options).items() if name in described}
+    return options, {name: _joined(name, uses, described[name][0].annotation) for name, uses in given.items()}
+
+
+def _joined(name: str, uses: list[list[str]], annotation: Any) -> Any:
+    """A repeated flag adds to a list of names. Any other takes its last value, and says so."""
+    values = [_value(name, words, annotation) for words in uses]
+    if len(values) > 1 and _lists_names(annotation):
+        return [each for value in values for each in (value if isinstance(value, list) else [value])]
+    if any(value != values[-1] for value in values):
+        logging.getLogger(__name__).warning(
+            "%s is given %d times. The last counts.", _flag(name), len(values)
+        )
+    return values[-1]
+
+
+def _lists_names(annotation: Any) -> bool:
+    tuples = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is tuple]
+    return any(get_args(each)[0] is str or get_origin(get_args(each)[0]) is Literal for each in tuples)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _normalized(word: str) -> str:
+    """Accepts `--num_envs`, and keeps argparse from taking a value such as `-1e3` for a flag."""
+    if word.startswith("--"):
+        name, equals, value = word.partition("=")
+        return name.replace("_", "-") + equals + value
+    return f" {word}" if re.fullmatch(r"-[\d.]+e[+-]?\d+", word) else word
+
+
+def _value(name: str, words: list[str], annotation: Any) -> Any:
+    """Values are YAML. A list may also be typed as `64 64` or `64,64`, and a bare switch means true."""
+    if not words:
+        if annotation is bool:
+            return True
+        raise RunError(f"{_flag(name)} needs a value.")
+    text = " ".join(words)
+    if annotation is str or (annotation == str | None and text != "null"):
+        return text
+    if name == "stop_strings" and not text.startswith(('["', "['", "[]")):
+        return words  # any character may belong to one
+    if annotation == str | tuple[str, ...] | None and text != "null" and not text.startswith("["):
+        return words if len(words) > 1 else text  # one name, or several
+    if annotation == tuple[str, ...] and any(":" in word for word in words) and not text.startswith("["):
+        return words  # such as `browser:a.org,b.org`, where commas and spaces belong to the item
+    is_list = any(get_origin(each) is tuple for each in (annotation, *get_args(annotation)))
+    if is_list and text != "null" and not text.startswith("["):
+        text = f"[{', '.join(text.replace(',', ' ').split())}]"
+    return parse_yaml(text, _flag(name))

@@ -1,0 +1,128 @@
+"""All that the trainer knows of an algorithm and of where its data comes from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ..capture.varying import counted
+from ..config.base import Config as BaseConfig
+from ..optim import learners
+from ..optim.optimizer import Optimizer
+
+Metrics = dict[str, Tensor]
+
+
+class Source(Protocol):
+    """A stream of batches that can stop and go on: fresh rollouts, replay, a dataset.
+
+    One that draws from a buffer may report in `sample_seconds` how long that took in the last `advance`.
+    """
+
+    finished: list[tuple[float, int]]
+    """Return and length of each episode that ended in the last `advance`."""
+
+    @property
+    def steps(self) -> int:
+        """Progress, in the unit of the `steps` setting."""
+
+    def advance(self) -> Iterator[TensorDict]:
+        """Takes some steps and yields the batches to learn from, if any."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Algorithm(nn.Module, ABC):
+    """Networks and their update, built from a config alone."""
+
+    Config: ClassVar[type[BaseConfig]]
+    capturable = False
+    """Set it to True in a class of your own to have its torch code recorded and run natively."""
+
+    def __init__(self, config: BaseConfig) -> None:
+        super().__init__()
+        self.config = config
+        self._update_counter = [0]
+        """In a list, which the parts of an algorithm can share."""
+        self._fast_path: Any = None
+        """The trainer's, while it runs."""
+
+    @property
+    def updates(self) -> int:
+        """Gradient steps so far, counted by the trainer."""
+        return counted(self._update_counter)
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._update_counter[0] = count
+
+    @abstractmethod
+    def source(self) -> Source:
+        """Opens the data to learn from."""
+
+    @abstractmethod
+    def update(self, batch: TensorDict) -> Iterator[Metrics]:
+        """Learns from one batch, yielding the scalar metrics of each gradient step."""
+
+    @abstractmethod
+    def policy(self) -> nn.Module:
+        """A snapshot of what was learned, without exploration."""
+
+    @abstractmethod
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        """The return of each of `episodes` episodes. Changes nothing."""
+
+    def phase(self) -> Hashable | None:
+        """Whatever in Python, beside `updates` and the settings, decides what the next `update` does.
+
+        Capture makes one recording for each phase, since a recording runs no Python.
+        """
+        return None
+
+    def publish(self, run: Path) -> None:
+        """Writes what was learned into the run folder in another library's format, if it has one."""
+
+    @property
+    def data_seed(self) -> int:
+        """The seed for a source: the run's, and another for each further learner process."""
+        return self.config.seed + learners.rank() * 2**33
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter], **overrides: Any) -> Optimizer:
+        """An optimizer as the config describes it. Keep it in an attribute, and it is saved with the run."""
+        config = self.config
+        settings: dict[str, Any] = {
+            "lr": config.lr,
+            "max_grad_norm": config.max_grad_norm,
+            "rule": config.optimizer,
+            "options": config.optimizer_options,
+            "accumulate": config.accumulate,
+        }
+        return Optimizer(parameters, **(settings | overrides))
+
+    @cached_property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """Every attribute of this module and its parts that is an `Optimizer`."""
+        return {
+            f"{path}.{name}".lstrip("."): value
+            for path, module in self.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Optimizer)
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        return {"weights": self.state_dict(), "optimizers": optimizers, "updates": self.updates}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.load_state_dict(snapshot["weights"])
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(snapshot["optimizers"][name])
+        self.updates = snapshot["updates"]

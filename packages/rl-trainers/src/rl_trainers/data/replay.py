@@ -1,0 +1,164 @@
+"""Batches from a replay buffer that fresh rollouts keep filling."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDict
+
+from rl_buffers import DeviceBuffer, Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
+
+from ..capture.varying import value_of
+from ..errors import RunError
+from ..networks.encoder import is_image
+from ..networks.leaves import leaves
+from ..networks.trunk import Trunk
+from .rollouts import Rollouts
+
+if TYPE_CHECKING:
+    from ..algorithms.online.off_policy import OffPolicy
+
+_BUFFER = "replay.rlb"
+_NOT_REPLAYED = ("log_prob", "noise", ("next", "noise"), ("next", "memory"))
+_EPSILON = 1e-6
+"""Added to each priority, so that every row can be sampled."""
+_COPIED_AT_ONCE = 4096
+_STREAMS = 2**32
+"""A run's own streams have ids below this. Those taken from another run are moved up by a multiple."""
+
+
+class Buffered(Rollouts):
+    """Draws `draws` steps or slices at a time. `options` are those of `ReplayBuffer`."""
+
+    _keeps_no_rollout = True
+
+    def __init__(self, agent: Any, draws: int, **options: Any) -> None:
+        config = self._config = agent.config
+        self._draws, self._options = draws, options
+        self._moves = config._buffer_on != config.device
+        images = any(is_image(leaf) for _, leaf in leaves(agent.task.observation_spec, "observation"))
+        once = "observation" if images else ()
+        options["storage"] = Storage(self._rows_device(), once=once, frames=agent.task.frames)
+        try:
+            self._buffer = ReplayBuffer(config.buffer_size, **options)
+        except (ValueError, MemoryError) as error:
+            raise RunError(f"{error} Try a smaller --buffer-size.") from error
+        self._rollout: Any = None
+        self._batch: TensorDict | None = None
+        super().__init__(agent)
+
+    def _rows_device(self) -> str:
+        return self._config._buffer_on
+
+    def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
+        if rollout is not self._rollout:
+            self._rollout, self._replayed = rollout, rollout.exclude(*_NOT_REPLAYED)
+        try:
+            self._store(self._replayed)
+        except MemoryError as error:
+            raise RunError(f"{error} Try a smaller --buffer-size.") from error
+        self.sample_seconds = 0.0
+        due = self._updates_by(self.steps) - self._updates_by(self.steps - rollout.numel())
+        for _ in range(due if len(self._replay) else 0):
+            started = time.perf_counter()
+            batch = self._sample()
+            if self._moves:
+                batch = batch.to(self._config.device)
+            self.sample_seconds += time.perf_counter() - started
+            yield batch
+
+    @property
+    def _replay(self) -> ReplayBuffer | DeviceBuffer:
+        """What is written to and sampled from."""
+        return self._buffer
+
+    def _sample(self) -> TensorDict:
+        fast_path = self._agent._fast_path
+        if not (self._reuse and fast_path is not None and fast_path.may_reuse):
+            return self._replay.sample(self._draws)
+        self._batch = self._buffer.sample(self._draws, reuse=self._batch)
+        return self._batch
+
+    def _store(self, rollout: TensorDict) -> None:
+        self._replay.extend(rollout)
+
+    def _updates_by(self, steps: int) -> int:
+        return int(max(steps - self._config.warmup_steps, 0) * self._config.updates_per_step)
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        self._buffer.save(folder / _BUFFER)
+
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        saved = self._read(folder, read_only=self._memory_changed)
+        if self._memory_changed:
+            self._copy(saved, saved.ids(), 0)
+        else:
+            self._buffer = saved
+
+    @property
+    def next_id(self) -> int:
+        """The id that the next step gets in the buffer."""
+        return int(self._buffer.ids()[-1]) + 1 if len(self._buffer) else 0
+
+    def absorb(self, checkpoint: Path, first_id: int, number: int) -> None:
+        """Adds the steps from `first_id` on that another run has saved. Each call needs its own `number`."""
+        other = self._read(checkpoint, read_only=True)
+        ids = other.ids()
+        self._copy(other, ids[ids >= first_id], (number + 1) * _STREAMS)
+
+    def _read(self, folder: Path, *, read_only: bool) -> ReplayBuffer:
+        try:
+            return ReplayBuffer.load(folder / _BUFFER, read_only=read_only, **self._options)
+        except (ValueError, MemoryError) as error:
+            raise RunError(str(error)) from error
+
+    def _copy(self, buffer: ReplayBuffer, ids: torch.Tensor, stream_offset: int) -> None:
+        """What other networks remembered means nothing to these, so it is replaced by an empty memory."""
+        size = max((m.state_size for m in self._agent.modules() if isinstance(m, Trunk)), default=0)
+        for chunk in ids.split(_COPIED_AT_ONCE) if len(ids) else ():
+            steps = buffer.get(chunk).exclude("index")
+            if "memory" in steps:
+                steps.update(steps.select("memory").apply(lambda old: old.new_zeros(*old.shape[:-1], size)))
+            streams = steps.get("env_id").add_(stream_offset)
+            for stream in streams.unique():
+                self._buffer.extend(steps[streams == stream])
+
+
+def replayed(agent: "OffPolicy") -> tuple[int, dict[str, Any]]:
+    """How many draws make a batch, and the options that tell a buffer what one draw is."""
+    config, goals = agent.config, agent.goals
+    options: dict[str, Any] = {
+        "unit": NStep(config.n_step, value_of(config.gamma)) if config.n_step > 1 else Steps()
+    }
+    if goals is not None:
+        options["hindsight"] = Hindsight(goals.reward, goals.terminated, config.hindsight)
+    if config.memory == "none":
+        return config.batch_size, options
+    unit = Slices(config.sequence_length, pad=True, burn_in=config.burn_in)
+    return max(config.batch_size // config.sequence_length, 1), options | {"unit": unit}
+
+
+class Replay(Buffered):
+    """With prioritized replay, an update writes `priority` into its batch, and the buffer gets it."""
+
+    _keeps_no_rollout = True
+
+    def __init__(self, agent: "OffPolicy") -> None:
+        config, (draws, options) = agent.config, replayed(agent)
+        if config.prioritized:
+            options["sampler"] = Prioritized(config.priority_alpha, config.priority_beta, epsilon=_EPSILON)
+        super().__init__(agent, draws, **options)
+
+    def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
+        config, buffer = self._config, self._buffer
+        if config.prioritized:
+            progress = min(self.steps / max(config.priority_beta_steps, 1), 1.0)
+            buffer.sampler.beta = min(config.priority_beta + progress * (1 - config.priority_beta), 1.0)
+        for batch in super()._batches(rollout):
+            yield batch
+            if config.prioritized:
+                self._replay.update_priority(batch.get("index"), batch.get("priority"))

@@ -1,0 +1,1 @@
+"""Gradient steps: update rules, precision and several processes."""

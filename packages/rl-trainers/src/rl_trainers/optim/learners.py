@@ -1,0 +1,73 @@
+"""Several learner processes under torchrun. Without torchrun there is one, and nothing here communicates.
+
+Each learner has its own data and the same weights. The first one leads: it alone writes the run's files.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..capture.varying import in_python
+
+Value = TypeVar("Value")
+_BUCKET_BYTES = 2**25
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Joins the other processes of a torchrun job. A bare `cuda` then means this process's own GPU."""
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2 or dist.is_initialized():
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        if dist.is_initialized():  # vLLM destroys it when it shuts down
+            dist.destroy_process_group()
+
+
+def gather(value: Value) -> list[Value]:
+    """Every learner's `value`, by rank. Each waits for all the others."""
+    values: list[Any] = [value] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def follow_leader(tensors: Iterable[Tensor]) -> None:
+    """Overwrites `tensors` with the first learner's."""
+    if count() > 1:
+        in_python(lambda given: [dist.broadcast(tensor, 0) for tensor in given], list(tensors))
+
+
+def average(tensors: list[Tensor]) -> None:
+    """Overwrites `tensors` with their mean over the learners, many small ones in each message."""
+    if count() == 1:
+        return
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        size += tensor.nbytes
+        if size >= _BUCKET_BYTES or tensor is tensors[-1]:
+            flat = torch.cat([part.flatten() for part in bucket]).div_(count())
+            dist.all_reduce(flat)
+            for part, mean in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):
+                part.copy_(mean.view(part.shape))
+            bucket, size = [], 0

@@ -1,0 +1,109 @@
+"""One gradient step: backward pass, accumulation, the mean over learners, clipping and the update rule."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.varying import in_python, pin, unrecorded, value_of, varying
+from . import learners
+from .update_rules import make_rule
+
+
+class Optimizer:
+    """Steps `parameters` alone: no gradient is computed for other leaves of a loss's graph."""
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        *,
+        lr: float,
+        max_grad_norm: float | None,
+        rule: str = "adam",
+        options: Mapping[str, Any] | None = None,
+        accumulate: int = 1,
+        **adam: Any,
+    ) -> None:
+        self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        self._lr, self.max_grad_norm = lr, max_grad_norm
+        self._lr_factor, self._accumulate, self._pending = 1.0, accumulate, 0
+        self._rule = make_rule(rule, self.parameters, value_of(lr), options or {}, adam)
+
+    @property
+    def lr(self) -> float:
+        """The learning rate, before any decay. It can be set at any time."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lr = value
+
+    def add(self, loss: Tensor) -> None:
+        """Adds to the gradient of the next `step`, for a batch that is worked through in parts."""
+        if self._accumulate > 1:
+            with unrecorded():
+                self._gradients()
+        if trained := self._trained():
+            loss.backward(inputs=trained)
+
+    def step(self, loss: Tensor | None = None) -> Tensor:
+        """Ends one batch; each `accumulate` of them move the weights. Returns the norm before clipping.
+
+        A parameter that has been frozen since the optimizer was made stays as it is.
+        """
+        if loss is not None:
+            self.add(loss)
+        if not (gradients := self._gradients()):
+            return self.parameters[0].new_zeros(())
+        pin(self, "_pending")
+        self._pending += 1
+        if learners.count() > 1:
+            in_python(learners.average, gradients)
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if self._pending > 1:
+            norm = norm / self._pending
+        if self._pending >= self._accumulate:
+            self._apply(gradients, norm)
+        return norm
+
+    def _trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters if parameter.requires_grad]
+
+    def _gradients(self, parameters: list[nn.Parameter] | None = None) -> list[Any]:
+        parameters = parameters or self._trained()
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return [parameter.grad for parameter in parameters]
+
+    def _apply(self, gradients: list[Tensor], norm: Tensor) -> None:
+        if self._pending > 1:
+            torch._foreach_div_(gradients, self._pending)
+        clips = varying(lambda: self.max_grad_norm is not None)
+        excess = (norm / varying(lambda: self.max_grad_norm)).clamp_(min=1.0) if clips else None
+        self._rule.step(self._trained(), gradients, varying(lambda: self._lr * self._lr_factor), excess)
+        self._pending = 0
+        if self._accumulate > 1:
+            # They stay in place, where each recording of a part finds them.
+            torch._foreach_zero_(gradients)
+        else:
+            for parameter in self.parameters:
+                parameter.grad = None
+
+    def _scale_lr(self, factor: float) -> None:
+        self._lr_factor = factor
+
+    def state_dict(self) -> dict[str, Any]:
+        """The moments and any gradient that waits. Settings are not saved: they come from the config."""
+        gradients = self._gradients(self.parameters) if self._pending else None
+        return {"moments": self._rule.state_dict(), "pending": self._pending, "gradients": gradients}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rule.load_state_dict(state["moments"])
+        self._pending = state["pending"]
+        for index, parameter in enumerate(self.parameters):
+            if self._pending:
+                self._gradients([parameter])[0].copy_(state["gradients"][index])
+            elif parameter.grad is not None:
+                parameter.grad.zero_()

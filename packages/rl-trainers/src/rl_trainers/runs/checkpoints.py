@@ -1,0 +1,82 @@
+"""The `checkpoint/` folder of a run: a folder for each step saved, and the state with the best evaluation."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..errors import RunError
+from ..optim import learners
+from .state_file import save_state
+
+STATE = "trainer.safetensors"
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.best, self._partial = path / "best.safetensors", path / "partial"
+
+    def all(self) -> list[Path]:
+        """Oldest first."""
+        return sorted((p for p in self.path.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
+
+    def latest(self) -> Path | None:
+        return next(reversed(self.all()), None)
+
+    def state_file(self, which: int | str) -> Path:
+        """The trainer's state at a step, or for "best"."""
+        files = {path.name: path / STATE for path in self.all()}
+        if self.best.exists():
+            files["best"] = self.best
+        if str(which) not in files:
+            hint = " Only a run with --eval-every has a best one." * (which == "best")
+            raise RunError(f"{self.path} holds {', '.join(files) or 'nothing'}, but not {which!r}.{hint}")
+        return files[str(which)]
+
+    @contextmanager
+    def new(self, steps: int, keep: int) -> Iterator[Path]:
+        """An empty folder for this learner to fill. Older checkpoints go once it is whole and on disk."""
+        partial, leading = self._partial, learners.rank() == 0
+        if leading:
+            shutil.rmtree(partial, ignore_errors=True)
+        learners.gather(None)
+        own = own_part(partial)
+        own.mkdir(parents=True, exist_ok=True)
+        yield own
+        learners.gather(None)
+        if leading:
+            for path in partial.rglob("*"):
+                if path.is_file():
+                    _flush(path)
+            partial.rename(self.path / str(steps))
+            self.prune(keep)
+        learners.gather(None)
+
+    def prune(self, keep: int) -> None:
+        """Removes all but the latest `keep`, and what a kill left of another."""
+        shutil.rmtree(self._partial, ignore_errors=True)
+        for old in self.all()[:-keep]:
+            # Renamed first, so that a kill leaves no half of a checkpoint under its number.
+            shutil.rmtree(old.rename(self._partial))
+
+    def save_best(self, state: dict[str, Any]) -> None:
+        # In the folder that is cleared, because safetensors writes under a random name of its own.
+        self._partial.mkdir(parents=True, exist_ok=True)
+        partial = self._partial / self.best.name
+        save_state(state, partial)
+        _flush(partial)
+        partial.replace(self.best)
+        shutil.rmtree(self._partial, ignore_errors=True)
+
+
+def own_part(checkpoint: Path) -> Path:
+    """Where this learner's data stream and generators are."""
+    return checkpoint / f"learner-{learners.rank()}" if learners.rank() else checkpoint
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,44 @@
+"""The format of a run's files, and the one place where those of an earlier release are brought up to date.
+
+Raise `FORMAT` when an old file would no longer load or mean the same: a key is renamed or changes its unit,
+state gets a key that is needed, or a new setting's default is not what runs did before it. Then add the step
+from the old number to a table below, and fixtures of the new format to tests/formats.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import RunError
+
+FORMAT = 1
+Steps = Mapping[int, Callable[[Any, Path], Any]]
+"""For a format, what turns the contents of a file at that path into the next format's, if they differ."""
+
+SETTINGS: Steps = {}
+"""For config.yaml, evolution.yaml and copies of them. The settings include `algorithm`."""
+STATES: Steps = {}
+"""For the .safetensors files of a checkpoint, which their names tell apart."""
+
+
+def stamped(contents: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format": FORMAT, **contents}
+
+
+def readable(version: object, path: Path) -> int:
+    """The number of the format that a file states, if this release reads it."""
+    number = int(str(version)) if str(version).isdecimal() else 0
+    if not number:
+        raise RunError(f"{path} has format {version!r}, which no release of rl-trainers writes.")
+    if number > FORMAT:
+        reads = f"this release reads up to format {FORMAT}"
+        raise RunError(f"{path} has format {number}; {reads}. Upgrade rl-trainers.")
+    return number
+
+
+def upgraded(contents: Any, version: object, path: Path, steps: Steps) -> Any:
+    """`contents`, which were written in format `version`, as this release would have written them."""
+    for earlier in range(readable(version, path), FORMAT):
+        if earlier in steps:
+            contents = steps[earlier](contents, path)
+    return contents
