@@ -4,10 +4,10 @@ from fractions import Fraction
 
 import pytest
 import torch
-from small_chats import learned, small_chat, small_tokenizer, turns
+from small_chats import Script, learned, small_chat, small_tokenizer, turns
 from transformers import GPT2Config, GPT2ForSequenceClassification
 
-from rl_llm.tasks import KLController, RewardModel, TaskConfig, make_task
+from rl_llm.tasks import KLController, RewardModel, TaskConfig, make_task, play
 from rl_llm.tasks.answers import exact, number
 from rl_llm.tasks.generated import reaches_target
 from rl_llm.tasks.math_answers import math
@@ -164,3 +164,16 @@ def test_reward_model_scores_the_terminator_even_if_it_is_the_padding_token(tmp_
     model.transformer.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is not a reward model"):
         RewardModel(str(tmp_path))
+
+
+def test_a_reward_model_without_a_template_reads_plain_text_as_it_stands(tmp_path):
+    tokenizer = small_tokenizer(None)
+    config = GPT2Config(
+        vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1, num_labels=1, eos_token_id=None
+    )
+    GPT2ForSequenceClassification(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model = GPT2ForSequenceClassification.from_pretrained(tmp_path)
+    expected = model(torch.tensor([tokenizer.encode("Q A<|end|>")])).logits.item()
+    task, chat = make_task(TaskConfig(task=[{"prompt": "Q"}], reward=model)), small_chat(None)
+    assert play(task, task.train, chat, Script(chat, " A"))[0][0].reward == pytest.approx(expected, abs=1e-6)

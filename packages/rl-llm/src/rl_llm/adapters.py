@@ -25,6 +25,8 @@ def add_lora(model: Any, rank: int, *, alpha: float | None = None, modules: Sequ
     `modules` names the layers to adapt. The default is every linear layer that text passes through, apart
     from the output layer; `["all-linear"]` is peft's own choice.
     """
+    if "dt_proj" in modules:
+        raise ValueError("An adapter on dt_proj would never learn: the model never calls that layer.")
     config = require("peft").LoraConfig(
         r=rank,
         lora_alpha=2 * rank if alpha is None else alpha,

@@ -30,8 +30,8 @@ def settled(value: Any) -> Any:
 async def _awaited(value: Awaitable[Any]) -> Any:
     try:
         return await value
-    except SystemExit as error:  # it would end the loop, and everyone would wait for ever
-        raise RuntimeError(f"The code called exit({error.code!r})") from error
+    except (SystemExit, asyncio.CancelledError) as error:  # which would end the loop, or the caller
+        raise RuntimeError(f"The code ended with {error!r}") from error
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from ..awaiting import settled
 from ..conversations import Chat, Message, ToolCall
 from ..conversations.messages import as_messages, require_text, text_of
+from ..conversations.rows import is_empty
 from ..tools import Session
 from .episode import Episode, Prompt
 from .rewards import Attempt, checked_score
@@ -59,7 +60,8 @@ class Agent:
                 self.attempt.extras |= {"environment": env, "info": {}}
                 result = _reset(env, episode.prompt)
                 observation = result[0] if isinstance(result, tuple) else result
-                episode.messages += [] if observation in (None, "") else _observed(observation)
+                if not (episode.messages and is_empty(observation)):
+                    episode.messages += _observed(observation)
         episode.messages = task._opening(episode.messages)
         episode.opening = len(episode.messages)
         return []

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -208,7 +208,8 @@ def _has_step(make: partial[Any]) -> bool:
     if isinstance(make.func, type):
         return hasattr(make.func, "step")
     env = settled(make())
-    settled(getattr(env, "close", lambda: None)())
+    with suppress(AttributeError):  # it has no `close`, or one that counts on a `reset` before it
+        settled(env.close())
     return hasattr(env, "step")
 
 

@@ -1,11 +1,14 @@
 """A learned reward: a sequence classifier with one output."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..conversations import Chat, Message
+from ..conversations import Chat, Encoded, Message
+from ..conversations.messages import reasoning_of, without_reasoning
 from ..errors import require
 
 
@@ -13,10 +16,12 @@ class RewardModel:
     """Scores conversations with a transformers or peft model of one label, by hub name or folder.
 
     `name` may also be a loaded model. It reads conversations through its own tokenizer and template, which
-    need not be the policy's, `batch_size` at a time on `device`.
+    need not be the policy's, `batch_size` at a time on `device`. `prompt_format` is as for `Chat`.
     """
 
-    def __init__(self, name: Any, device: str = "cpu", batch_size: int = 16) -> None:
+    def __init__(
+        self, name: Any, device: str = "cpu", batch_size: int = 16, *, prompt_format: str = "auto"
+    ) -> None:
         transformers = require("transformers")
         loader = transformers.AutoModelForSequenceClassification
         if hasattr(name, "name_or_path"):
@@ -32,13 +37,17 @@ class RewardModel:
             if info["missing_keys"] or self.model.config.num_labels != 1:
                 raise ValueError(f"{name} is not a reward model: it needs a trained head with one output.")
         self.model.to(device).eval()
-        self.chat = Chat(transformers.AutoTokenizer.from_pretrained(name), model=self.model)
+        self.chat = Chat(
+            transformers.AutoTokenizer.from_pretrained(name), model=self.model, prompt_format=prompt_format
+        )
         self.batch_size = batch_size
 
     @torch.no_grad()
-    def __call__(self, completions: list[str], messages: list[list[Message]]) -> list[float]:
-        """One score for each conversation."""
-        sequences = [self.chat.encode(each, start=len(each) - 1) for each in messages]
+    def __call__(
+        self, completions: list[str], messages: list[list[Message]], *, plain: Sequence[bool] = ()
+    ) -> list[float]:
+        """One score for each conversation in `messages`. `plain` says which prompts were given as text."""
+        sequences = [self._encoded(*each) for each in zip_longest(messages, plain, fillvalue=False)]
         # Up to the last terminator, like an episode: some templates put a line break after it.
         tokens = [each.tokens[: len(each.mask) - each.mask[::-1].index(True)] for each in sequences]
         limit = getattr(self.model.config, "max_position_embeddings", None)
@@ -46,6 +55,13 @@ class RewardModel:
             raise ValueError(f"the conversation has {longest} tokens, but the reward model reads {limit}")
         starts = range(0, len(tokens), self.batch_size)
         return [score for start in starts for score in self._scores(tokens[start : start + self.batch_size])]
+
+    def _encoded(self, messages: Any, plain: Any) -> Encoded:
+        chat = self.chat._for_row(text=plain)
+        # Reasoning that its template strips was not there when it was trained.
+        if reasoning_of(messages[-1])[0] not in chat.render(messages):
+            messages = [*messages[:-1], without_reasoning(messages[-1])]
+        return chat.encode(messages, start=len(messages) - 1)
 
     def _scores(self, sequences: list[list[int]]) -> Any:
         # transformers scores the last token that is not the padding id, which is often the terminator's id

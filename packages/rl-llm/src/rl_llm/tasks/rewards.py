@@ -94,7 +94,7 @@ class _Reward:
         self.name, self._function, self._failures = name, function, Failures()
         self.columns: list[str] = []
         self._named, self._takes_all = keywords(function)
-        is_ours = isinstance(unwrapped(function), RewardModel)
+        self._is_model = is_ours = isinstance(unwrapped(function), RewardModel)
         self._trl = style == "trl" and "completion" not in self._named and not is_ours
         self.batched = self._trl or "completions" in self._named
         like_trl = trl_style.seems_like(self._named, self._takes_all)
@@ -180,6 +180,8 @@ class _Reward:
             return trl_style.arguments(attempts, self.columns, state)
         rows = [self._arguments(each) for each in attempts]
         lists = {name: [row.get(name) for row in rows] for name in set(self.columns).union(*rows)}
+        if self._is_model:
+            lists["plain"] = [each.episode.prompt.plain for each in attempts]
         lists |= {plural: lists[name] for plural, name in _PLURALS.items()}
         return {
             name: each for name, each in lists.items() if name not in _PLURALS.values() or name in self._named

@@ -107,12 +107,14 @@ class Toolbox:
                 if not isinstance(entry, Tool | Instances):
                     stack.callback(entry.close)
                     entry.start()
-            with self.session() as session:
-                self.schemas = [
-                    {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-                    for tool in session.tools.values()
-                ]
-                self._kinds = [type(each) for each in session._instances]
+            session = self.session()
+            self.schemas = [
+                {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+                for tool in session.tools.values()
+            ]
+            self._kinds = [type(each) for each in session._instances]
+            with suppress(AttributeError):  # the user's `close` may count on a `reset` before it
+                session.close()
             self._sources = stack.pop_all()
 
     def instructions(self) -> str:

@@ -68,11 +68,16 @@ def test_objects_train_as_their_names_and_files_do(task, tmp_path, changes):
 
 def test_a_run_of_objects_is_exported_without_them_and_resumed_with_them(task, tmp_path):
     settings = {"lora_rank": 0, "kl_coef": 0.1}
-    cut = online(task, tmp_path / "cut", **settings)
+    whole, cut = (
+        online(task, tmp_path / "whole", steps=4, **settings),
+        online(task, tmp_path / "cut", **settings),
+    )
     assert main(["export", str(cut.path)]) == 0
     torch.testing.assert_close(loaded(cut.path / "merged").state_dict(), cut.policy().state_dict())
     with pytest.raises(RunError, match=r"model was a Python object.*Trainer.load\(RUN, model="):
         Trainer.load(cut.path)
+    resumed = Trainer.load(cut.path, steps=4, model=cut.algorithm.model, task=ROWS, reward=[right, wrong])
+    torch.testing.assert_close(learned(resumed.run(quiet=True)), learned(whole), atol=0, rtol=0)
 
 
 def test_an_adapter_on_a_model_that_was_changed_in_memory_is_saved_merged(task, tmp_path):

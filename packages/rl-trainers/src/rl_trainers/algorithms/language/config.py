@@ -115,6 +115,8 @@ class LanguageConfig(Config):
         before = {"prompt_format": "chat", "overlap_turns": False, "resample_rounds": 0}
         unread = _UNREAD_BY_0_1 + ("tools",) * ("dataset" not in known or not saved.get("dataset"))
         changed: dict[str, Any] = {"columns": dict.fromkeys(unread) | saved.get("columns", {})}
+        if str(saved.get("reward")).startswith("model:") and "reward_options" in saved:
+            changed["reward_options"] = saved["reward_options"] | {"prompt_format": "chat"}
         if not saved.get("lora_modules"):
             changed["lora_modules"] = ["all-linear"]
         return {name: value for name, value in before.items() if name in known} | saved | changed

@@ -54,7 +54,7 @@ class OnlineConfig(TaskConfig, LanguageConfig):
     min_new_tokens: Count = 0
     """The fewest tokens in a reply, before its stop token."""
     stop_strings: tuple[str, ...] = ()
-    """Texts that end a reply, and are part of it."""
+    """Texts that end a reply, and are part of it. Give a line break in a list: '["\\n"]'."""
     log_completions: Count = 16
     """Episodes of each logged step that go to completions.jsonl and the loggers' tables."""
     eval_temperature: NonNegative = 0.0

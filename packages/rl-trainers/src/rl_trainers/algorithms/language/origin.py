@@ -78,6 +78,8 @@ class Origin:
             return False
         for each in model.peft_config.values():
             each.base_model_name_or_path = os.path.abspath(name) if os.path.isdir(name) else name
+        if getattr(model, "is_quantized", False):  # it can be neither compared nor merged
+            return True
         # Its owner may have changed it since it was loaded, by adding tokens say.
         ours = {
             key.replace(".base_layer", "").replace(".original_module", ""): value
