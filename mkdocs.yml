@@ -94,7 +94,8 @@ nav:
       - Language models:
           - Post-training: language-models.md
           - Tasks and rewards: language-tasks.md
-          - Tools: language-tools.md
+          - Tools and envs: language-tools.md
+          - Coming from TRL: coming-from-trl.md
       - Scale up:
           - GPUs: gpu.md
           - Clusters: clusters.md

@@ -68,11 +68,12 @@ inline float expm1_of(float x) {
   return twos == 0 ? rest : 2 * multiply_add(half, rest, half - 0.5f);
 }
 
-inline float tanh_of(float x) {
-  const float doubled = 2 * fabsf(x);
-  const auto [twos, rest] = exponential(20.f < doubled ? 20.f : doubled);
-  const float power = power_of_two(twos), grown = multiply_add(power, rest, power - 1);
-  return copysignf(grown / (grown + 2), x);
+inline float tanh_of(float given) {
+  // A minimax fit of tanh(x) / x up to 9.2, where tanh rounds to 1. From there to 10 the fit exceeds 1.
+  const float x = clamped(given, -10.f, 10.f), square = x * x;
+  const float above = polynomial(square, 1.f, 0.133709893f, 0.00348356133f, 2.0407193e-05f, 1.3067913e-08f);
+  const float below = polynomial(square, 1.f, 0.467043072f, 0.0258315001f, 0.000326579146f, 7.6606517e-07f);
+  return clamped(x * above / below, -1.f, 1.f);
 }
 
 inline float log_of(float x) {

@@ -1,4 +1,4 @@
-// The elementwise functions and the reductions, by name and types.
+// The elementwise functions and the reductions, by name and types, and Adam's step.
 #pragma once
 
 #include <type_traits>
@@ -183,6 +183,7 @@ void fold(Size outer, Size length, Size inner, void* result, const void* source)
   if (inner == 1 && length >= 16) {
     for (Size row = 0; row < outer; ++row) out[row] = fold_row<F>(length, in + row * length);
   } else if (inner == 1 && length == 2) {
+    INDEPENDENT
     for (Size row = 0; row < outer; ++row) out[row] = F{}(in[2 * row], in[2 * row + 1]);
   } else if (inner == 1) {
     for (Size row = 0; row < outer; ++row) out[row] = in[row * length];
@@ -212,7 +213,7 @@ void locate(Size outer, Size length, Size inner, void* result, const void* sourc
         const T x = in[i * inner];
         const bool better = (F{}(x, best) | (x != x)) & (best == best);
         found += (i - found) * better;
-        best = in[found * inner];
+        if (i + 1 < length) best = in[found * inner];
       }
       *out++ = found;
     }
@@ -231,6 +232,21 @@ void list_reducers(Catalogue& to) {
   folding("amin", [](T a, T b) { return smaller(a, b); });
   locating("argmax", [](T a, T b) { return a > b; });
   locating("argmin", [](T a, T b) { return a < b; });
+}
+
+void run_adam(const Adam& adam, char* const* blocks) {
+  const auto at = [&](Place place) { return (float*)(blocks[place.block] + place.offset); };
+  float *const weight = at(adam.weight), *const mean = at(adam.mean), *const square = at(adam.square);
+  const float *const given = at(adam.gradient), *const factors = at(adam.factors);
+  const float shrink = factors[0], rate = factors[1], unbias = factors[2];
+  const Adam settings = adam;
+  INDEPENDENT
+  for (Size i = 0; i < settings.count; ++i) {
+    const float gradient = given[i] * shrink;
+    mean[i] = multiply_add(settings.mean_share, gradient - mean[i], mean[i]);
+    square[i] = multiply_add(settings.square_share, multiply_add(gradient, gradient, -square[i]), square[i]);
+    weight[i] -= rate * mean[i] / multiply_add(sqrtf(square[i]), unbias, settings.epsilon);
+  }
 }
 
 template <class... T>

@@ -74,6 +74,15 @@ struct Product {
   Operand out, a, b, start;
 };
 
+// One step of Adam on contiguous float32. As formulas it would take nine passes over the weights.
+struct Adam {
+  Size count;
+  float mean_share, square_share, epsilon;
+  Place weight, gradient, mean, square;
+  // Three floats: the gradient's factor, the step's size, and the factor that unbiases the root of `square`.
+  Place factors;
+};
+
 enum class Direction : std::uint8_t { gather, scatter, add_float32, add_float64, add_int64 };
 
 // Moves each element between `values` and the place in `table` that lies `index * step` elements further.
@@ -102,6 +111,7 @@ struct Kernels {
   void (*map)(const Map& map, char* const* blocks, Scratch& scratch);
   void (*product)(const Product& product, char* const* blocks, Scratch& scratch);
   void (*index)(const Index& index, char* const* blocks);
+  void (*adam)(const Adam& adam, char* const* blocks);
 };
 
 extern const Kernels kernels_plain, kernels_avx2, kernels_avx512;

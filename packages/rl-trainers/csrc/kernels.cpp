@@ -3,5 +3,5 @@
 #include "product.h"
 
 namespace executor {
-const Kernels KERNELS{list, run_map, run_product, run_index};
+const Kernels KERNELS{list, run_map, run_product, run_index, run_adam};
 }

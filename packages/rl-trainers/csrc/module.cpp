@@ -39,6 +39,7 @@ PYBIND11_MODULE(_executor, module) {
       .def("add_reduce", &Program::add_reduce)
       .def("add_product", &Program::add_product)
       .def("add_index", &Program::add_index)
+      .def("add_adam", &Program::add_adam)
       .def("add_call", &Program::add_call)
       .def("add_callback", [](Program& program, py::function callback) { program.add_callback([callback] { callback(); }); })
       .def("bind", &Program::bind)

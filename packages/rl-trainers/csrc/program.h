@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <functional>
-#include <limits>
 #include <map>
 #include <memory>
 #include <optional>
@@ -149,6 +149,16 @@ class Program {
     instructions_.push_back(Index{shape, way, step, limit, operands[0], operands[1], operands[2]});
   }
 
+  // The views are the weight, gradient, mean and square, and then the three factors. Each has one dimension.
+  void add_adam(Size count, float mean_share, float square_share, float epsilon, const std::array<View, 5>& views) {
+    Place places[5];
+    for (size_t i = 0; i < views.size(); ++i) {
+      require(std::get<2>(views[i]) == Sizes{1} && std::get<3>(views[i]) == int(Type::float32), "Adam takes contiguous float32.");
+      places[i] = checked(views[i], {i < 4 ? count : 3}).place;
+    }
+    instructions_.push_back(Adam{count, mean_share, square_share, epsilon, places[0], places[1], places[2], places[3], places[4]});
+  }
+
   // Each argument is a block's number and an offset in bytes.
   void add_call(std::shared_ptr<Program> callee, const std::vector<std::pair<int, Size>>& arguments) {
     require(callee && callee.get() != this && arguments.size() == callee->arguments_, "A call has the wrong arguments.");
@@ -223,6 +233,8 @@ class Program {
         kernels.product(*product, blocks_.data(), scratch);
       } else if (const auto* index = std::get_if<Index>(&instruction)) {
         kernels.index(*index, blocks_.data());
+      } else if (const auto* adam = std::get_if<Adam>(&instruction)) {
+        kernels.adam(*adam, blocks_.data());
       } else if (const auto* call = std::get_if<Call>(&instruction)) {
         for (size_t i = 0; i < call->arguments.size(); ++i) call->callee->blocks_[i] = at(call->arguments[i]);
         call->callee->execute(0, call->callee->size(), scratch);
@@ -238,7 +250,7 @@ class Program {
   Sizes bytes_;
   std::vector<char*> blocks_;
   bool bound_ = false;
-  std::vector<std::variant<Map, Reduce, Product, Index, Call, std::function<void()>>> instructions_;
+  std::vector<std::variant<Map, Reduce, Product, Index, Adam, Call, std::function<void()>>> instructions_;
   std::deque<std::vector<Operand>> operands_;
   std::deque<std::vector<Step>> steps_;
 };

@@ -251,7 +251,7 @@ class Collector:
         with self._lock:
             if self._finished() or (batch := self._gather()) is None:
                 return None
-            self.frames += batch.numel() if self._episodes is None else int(batch["mask"].sum())
+            self.frames += batch.batch_size.numel() if self._episodes is None else int(batch["mask"].sum())
             if self._options.prefetch and not self._finished():
                 self._scheduler.prefetch()
         if self._storage_device is not None:

@@ -41,15 +41,13 @@ class Explorer(nn.Module):
     function of the frame count. That count is a buffer, so it reaches workers with the weights.
     """
 
-    frames: Tensor
-
     def __init__(self, policy: Policy | None, action_spec: Spec, amount: Amount) -> None:
         super().__init__()
         if not isinstance(action_spec, Spec):
             raise TypeError(f"The second argument must be the env's action_spec, not {action_spec!r}.")
         self.policy, self.action_spec, self.schedule = policy, action_spec, amount
         self._device: torch.device | None = None
-        self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
+        self._buffers["frames"] = torch.zeros((), dtype=torch.int64)
         self._frames = 0  # Reading the buffer would wait for a GPU.
         self._amount: Tensor | None = None
 
@@ -65,18 +63,27 @@ class Explorer(nn.Module):
 
     def set_frames(self, frames: int) -> None:
         """Moves the schedule. The learner calls this, as only it knows the count over all workers."""
-        self.frames.fill_(frames)
         vars(self)["_frames"] = frames  # A module's own way to set it would double this call's cost.
         if self._amount is not None and callable(self.schedule) and (amount := self.amount) != self._filled:
             self._filled = amount
             self._amount.fill_(amount)
+
+    @property
+    def frames(self) -> Tensor:
+        """The frame count. The buffer is written only when it is read, as it moves at every step."""
+        frames: Any = self._buffers["frames"]
+        return frames.fill_(self._frames)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._buffers["frames"] = self.frames
+        super()._save_to_state_dict(*arguments)
 
     def _present_amount(self) -> Any:
         return self._amount if self._amount is not None and callable(self.schedule) else self.amount
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
-        self.set_frames(int(self.frames))
+        self.set_frames(int(vars(self)["_buffers"]["frames"]))
 
     @property
     def amount(self) -> float:

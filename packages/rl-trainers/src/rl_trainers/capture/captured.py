@@ -44,7 +44,8 @@ class Capture:
         """`reason` says why the function runs in plain torch, if it does."""
         self.used = False
         self.reuse = False
-        """Whether a call may write its results where the last one did, and return the same objects."""
+        """Whether a call may write its results where the last one did, and return the same objects. The
+        caller then promises that arguments which are the same objects as last time hold the same tensors."""
         self._given = trees.Flat(())
         self._rest: Hashable = None
         self._last_group: list[Recording] = []

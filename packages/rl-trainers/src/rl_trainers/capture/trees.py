@@ -23,21 +23,10 @@ class Flat:
         self.key = _flatten(arguments, self.tensors, self.mappings)
         """All about them that a recording depends on."""
         self._arguments = arguments
-        self._entries: list[tuple[Any, list[Any]]] | None = None
 
     def is_of(self, arguments: tuple) -> bool:
-        """Whether these are the very same objects, holding the same ones. It is quicker than flattening."""
-        if not _identical(arguments, self._arguments):
-            return False
-        if self._entries is None:
-            again = Flat(arguments)
-            self._entries = [(_entries(each), list(_entries(each).values())) for each in self.mappings]
-            return again.key == self.key and _identical(again.tensors, self.tensors)
-        return all([_identical(entries.values(), values) for entries, values in self._entries])  # noqa: C419
-
-
-def _identical(these: Any, those: Any) -> bool:
-    return len(these) == len(those) and all(map(is_, these, those))
+        """Whether these are the very same objects. What they hold is not looked at."""
+        return len(arguments) == len(self._arguments) and all(map(is_, arguments, self._arguments))
 
 
 def _entries(mapping: Any) -> dict[str, Any]:

@@ -117,7 +117,13 @@ def _reader(function: Callable[..., Any], *operands: Any) -> Callable[[], Any]:
     return lambda: function(*map(value_of, operands))
 
 
-def _derived(function: Callable[..., Any], *operands: Any) -> Varying:
+def _derived(function: Callable[..., Any], *operands: Any) -> Any:
+    if (
+        function is operator.mod
+        and type(operands[1]) is type(value_of(operands[0])) is int
+        and operands[1] == 1
+    ):
+        return 0  # An interval of 1 is the usual one, and then needs no check before each run.
     return Varying(_reader(function, *operands))
 
 

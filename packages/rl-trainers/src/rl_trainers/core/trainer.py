@@ -33,6 +33,8 @@ from .randomness import Randomness
 from .stopping import deferred_signals
 from .threads import limited_threads
 
+_SECONDS_UNWATCHED = 0.02
+"""How long the loop may go on without looking for a signal, or at the time of the next checkpoint."""
 _MOST_UNREAD = 4096
 """Rollouts and gradient steps after which a GPU is asked for its metrics, if no row was due before."""
 
@@ -45,7 +47,7 @@ class Trainer:
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
         self._tally = Tally()
-        self._leading = learners.rank() == 0
+        self._leading, self._alone = learners.rank() == 0, learners.count() == 1
         self._callbacks: list[Callback] = []
         self._stopping = self._created = False
         self._randomness = Randomness(config.seed, config.device)
@@ -200,6 +202,8 @@ class Trainer:
         while tally.steps < total and not stopping:
             before, started = tally.steps, time.perf_counter()
             self._advance(source)
+            if self._unread is None and self._alone:
+                self._advance_while_nothing_is_due(source, before, total, started + _SECONDS_UNWATCHED)
             evaluates = _crossed(before, tally.steps, config.eval_every)
             logs = tally.steps >= total or _crossed(before, tally.steps, config.log_every)
             if evaluates or logs or len(self._unread or ()) >= _MOST_UNREAD:
@@ -226,6 +230,14 @@ class Trainer:
         report.show(tally.steps, self.mean_return)
         self._save(source)
 
+    def _advance_while_nothing_is_due(self, source: Source, since: int, total: int, until: float) -> None:
+        """An off-policy step takes little longer than all the questions that the loop asks after it."""
+        config, tally = self.config, self._tally
+        intervals = filter(None, (config.log_every, config.eval_every))
+        due = min(total, *((since // interval + 1) * interval for interval in intervals))
+        while tally.steps < due and not (source.finished or self._stopping) and time.perf_counter() < until:
+            self._advance(source)
+
     def _say_what_is_captured(self, report: ProgressReport) -> None:
         """Once the update has run, and again if that changes."""
         if "update" in (summary := self._fast_path.summary()) and summary != self._said:
@@ -233,7 +245,7 @@ class Trainer:
             report.say(described(summary))
 
     def _advance(self, source: Source) -> None:
-        tally = self._tally
+        tally, counter = self._tally, self.algorithm._update_counter
         if self.config.schedules:
             tally.add(self._schedules.move_to(tally.steps))
         if self._fast_path.has_foreign_code:
@@ -242,7 +254,7 @@ class Trainer:
             for batch in source.advance():
                 started = time.perf_counter()
                 for metrics in self._update.steps(batch):
-                    self.algorithm._update_counter[0] += 1
+                    counter[0] += 1
                     for numbers in self._read(metrics, batch):
                         tally.add(numbers)
                         if self._watched:
@@ -251,8 +263,9 @@ class Trainer:
         except NotFinite as error:
             raise self._stopped_by(error) from None
         tally.seconds["sample"] += getattr(source, "sample_seconds", 0.0)
-        tally.steps = learners.gather(source.steps)[0]
-        tally.add_episodes(source.finished)
+        tally.steps = source.steps if self._alone else learners.gather(source.steps)[0]
+        if source.finished:
+            tally.add_episodes(source.finished)
         for report in getattr(source, "reports", ()):
             tally.add(report)
 

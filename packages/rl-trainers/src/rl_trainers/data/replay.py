@@ -55,12 +55,14 @@ class Buffered(Rollouts):
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         if rollout is not self._rollout:
             self._rollout, self._replayed = rollout, rollout.exclude(*_NOT_REPLAYED)
+            self._added = rollout.numel()
         try:
             self._store(self._replayed)
         except MemoryError as error:
             raise RunError(f"{error} Try a smaller --buffer-size.") from error
         self.sample_seconds = 0.0
-        due = self._updates_by(self.steps) - self._updates_by(self.steps - rollout.numel())
+        steps = self.steps
+        due = self._updates_by(steps) - self._updates_by(steps - self._added)
         for _ in range(due if len(self._replay) else 0):
             started = time.perf_counter()
             batch = self._sample()

@@ -40,8 +40,10 @@ class Rollouts:
         self._uncounted: list[TensorDict] = []
         in_place = config._env_on == config.device and not config.workers
         arrives_there = in_place or config.device == config._env_on == "cpu"
+        self._on_cpu = config.device == config._env_on == "cpu"
         self._stays_on_gpu = in_place and config.device != "cpu" and not episodes
         self._unread: Unread | None = None
+        self._totals: Tensor | None = None
         workers = max(config.workers, 1)
         envs_per_batch = config.num_envs if config.sync else config.num_envs // workers
         self._observe: Any = lambda rollout: agent.observe(rollout)
@@ -116,12 +118,14 @@ class Rollouts:
 
     def _count_episodes(self, rollout: TensorDict) -> None:
         """Also checks that the rollout is finite."""
-        if self._agent.config.device == "cpu" == self._agent.config._env_on:
+        if self._on_cpu:
             totals, sums, done = self._inspect(rollout)
         else:
             require_finite(rollout.select(*_CHECKED, strict=False))
             totals, sums, done = self._inspected(rollout.select(*_COUNTED, "mask", strict=False).cpu())
-        size, ended = totals.tolist()
+        if totals is not self._totals:
+            self._totals, self._totals_array = totals, totals.numpy()
+        size, ended = self._totals_array.tolist()
         if not math.isfinite(size):
             require_finite(rollout.select(*_CHECKED))
         # Transposed, so that episodes are listed in the order they ended.

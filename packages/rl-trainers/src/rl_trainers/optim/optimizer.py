@@ -56,7 +56,8 @@ class Optimizer:
             self.add(loss)
         if not (gradients := self._gradients()):
             return self.parameters[0].new_zeros(())
-        pin(self, "_pending")
+        if self._accumulate > 1:
+            pin(self, "_pending")
         self._pending += 1
         if learners.count() > 1:
             in_python(learners.average, gradients)

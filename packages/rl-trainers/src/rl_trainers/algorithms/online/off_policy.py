@@ -5,6 +5,7 @@ There is one trunk, and only the critic's loss trains it, as in DrQ-v2 (Yarats e
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_collectors import EpsilonGreedy, GaussianNoise
+from rl_collectors import Explorer
 from rl_objectives.losses import Keys, LossOutput
 from rl_objectives.nn import Target
 
@@ -127,10 +128,12 @@ class OffPolicy(Agent):
 
     def schedule(self, steps: int) -> None:
         super().schedule(steps)
-        explorer: Any = self.behaviour
-        while isinstance(explorer, EpsilonGreedy | GaussianNoise):
+        for explorer in self._explorers:
             explorer.set_frames(steps)
-            explorer = explorer.policy
+
+    @cached_property
+    def _explorers(self) -> list[Explorer]:
+        return [module for module in self.behaviour.modules() if isinstance(module, Explorer)]
 
     def _targets_are_due(self) -> bool:
         return (self.updates + 1) % self.config.target_interval == 0

@@ -29,6 +29,7 @@ _DRAWS: dict[Any, Callable[..., tuple[Any, ...]]] = {
     aten.exponential_: lambda _, *rate: (Tensor.exponential_, *rate),
 }
 _WITH_OUT: dict[Any, Any] = {
+    aten.randperm: torch.randperm,
     aten.mm: torch.mm,
     aten.bmm: torch.bmm,
     aten.addmm: torch.addmm,
@@ -50,7 +51,7 @@ class Lowering(Builder):
         count = len(self.instructions)
         options = {key: value for key, value in operation.options.items() if key != "out"}
         try:
-            if not outs or not all(view.count for view in operation.views()):
+            if not outs or not (name == "cat" or all(view.count for view in operation.views())):
                 raise Unsupported
             if not many:
                 self._apply(name, outs, operation.arguments, options, fresh=not operation.written)
@@ -105,12 +106,12 @@ def _callback(operation: Operation, tensor_of: Callable[[View], Tensor]) -> Call
     targets = [
         None if view is None or view in operation.written else tensor_of(view) for view in operation.results
     ]
+    others = {name: value for name, value in options.items() if name not in _TENSOR_OPTIONS}
     if packet in _DRAWS and "out" not in options and operation.results[0] is not None:
         method, *parameters = _DRAWS[packet](*arguments)
-        generator = {name: value for name, value in options.items() if name not in _TENSOR_OPTIONS}
-        return partial(method, tensor_of(operation.results[0]), *parameters, **generator)
+        return partial(method, tensor_of(operation.results[0]), *parameters, **others)
     if packet in _WITH_OUT and not operation.written:
-        return partial(_WITH_OUT[packet], *arguments, **options, out=targets[0])
+        return partial(_WITH_OUT[packet], *arguments, **others, out=targets[0])
     call = partial(function._op, *arguments, **options)
     if not any(target is not None for target in targets):
         return call

@@ -32,7 +32,7 @@ def _with_size(view: View, dim: int, size: int) -> View:
 @rule
 def cat(b: Builder, out: View, parts: list[View], dim: int = 0) -> None:
     start = 0
-    for part in parts:
+    for part in [part for part in parts if part.count]:
         b.assign(out.narrow(dim, start, part.shape[dim]), part)
         start += part.shape[dim]
 

@@ -8,7 +8,7 @@ import torch
 
 from ..terms import Formula, View
 from .builder import Builder, Instruction, Unsupported
-from .pointwise import multiply_add, sqrt, times
+from .pointwise import sqrt, times
 
 WIDEST = 512
 """A product that is larger in all three sizes goes to torch's BLAS."""
@@ -62,25 +62,25 @@ def adam(
     grad_scale: View | None = None,
     found_inf: View | None = None,
 ) -> None:
-    dtype = b.dtype
-    if amsgrad or maximize or found_inf is not None or len(set(counts)) > 1:
+    plain = all(
+        v.dtype == torch.float32 and v.is_contiguous for v in (*weights, *gradients, *means, *squares)
+    )
+    if not plain or amsgrad or maximize or found_inf is not None or (weight_decay and not decoupled):
         raise Unsupported
-    b.dtype = torch.float64
-    rate = b.value(lr / (Formula("pow", beta1, counts[0]) - 1), dtype)
-    unbias = b.value(1 / sqrt(1 - Formula("pow", beta2, counts[0])), dtype)
-    b.dtype = dtype
-    shrink = 1 if grad_scale is None else b.value(1 / grad_scale)
-    for weight, given, mean, square in zip(weights, gradients, means, squares, strict=True):
-        gradient = times(given, shrink)
-        if weight_decay and decoupled:
-            b.assign(weight, weight * (1 - lr * weight_decay))
-        elif weight_decay:
-            gradient = multiply_add(weight, weight_decay, gradient)
-        gradient = b.value(gradient)
-        b.assign(mean, Formula("lerp", mean, gradient, 1 - beta1))
-        b.assign(square, multiply_add(square, beta2, gradient * gradient * (1 - beta2)))
-        b.assign(weight, multiply_add(rate, mean / multiply_add(sqrt(square), unbias, eps), weight))
-        b.assign(given, times(given, shrink))
+    factors, count = b.new((3,)), None
+    shrink = b.assign(factors.narrow(0, 0, 1), 1 if grad_scale is None else 1 / grad_scale).reshape(())
+    for *tensors, own_count in zip(weights, gradients, means, squares, counts, strict=True):
+        if own_count != count:
+            b.dtype, count = torch.float64, own_count
+            b.assign(factors.narrow(0, 1, 1), lr / (1 - Formula("pow", beta1, count)))
+            b.assign(factors.narrow(0, 2, 1), 1 / sqrt(1 - Formula("pow", beta2, count)))
+            b.dtype = torch.float32
+        weight, gradient, mean, square = tensors
+        b.assign(weight, times(weight, 1 - lr * weight_decay if weight_decay else 1))
+        details = weight.count, 1 - beta1, 1 - beta2, eps
+        b.instructions.append(Instruction("adam", [*tensors, factors], [weight, mean, square], details))
+        if grad_scale is not None:  # Torch leaves the gradient as it used it.
+            b.assign(gradient, gradient * shrink)
 
 
 def _plain_product(b: Builder, out: View, left: View, right: View) -> None:

@@ -215,6 +215,10 @@ class Program:
             native.add_index(
                 direction, index.shape, operand(values), operand(index), operand(table), step, limit
             )
+        elif kind == "adam":
+            count, mean_share, square_share, epsilon = details
+            flat = [operand(view.strided((view.count,), (1,))) for view in instruction.reads]
+            native.add_adam(count, mean_share, square_share, epsilon, flat)
         elif kind == "call":
             places = [(self._places[v.memory], v) for v in instruction.reads + instruction.writes]
             native.add_call(
