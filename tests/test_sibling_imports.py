@@ -27,11 +27,8 @@ ENV_METHODS = {
 KNOWN = {
     "rl_trainers": {
         "._inner_specs",
-        "rl_collectors.backends.ray.connect",
         "rl_objectives.nn.mlp.EnsembleLinear",
-        "rl_objectives.nn.mlp.MLP",
         "rl_objectives.nn.mlp.Residual",
-        "rl_objectives.shapes.align",
     },
 }
 

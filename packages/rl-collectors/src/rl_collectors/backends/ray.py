@@ -36,9 +36,6 @@ def connect_ray(address: str | None = None) -> Any:
     return ray
 
 
-connect = connect_ray  # Until rl-trainers imports the public name.
-
-
 class RayBackend:
     """`backend="ray"` with settings.
 

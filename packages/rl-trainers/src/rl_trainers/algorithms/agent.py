@@ -22,7 +22,7 @@ from ..networks.encoder import ENCODERS, Encoder
 from ..networks.images import IMAGE_SIZES, ImageNetwork
 from ..networks.policy import Policy
 from ..networks.trunk import Trunk, memory_width
-from ..optim import learners
+from ..optim import distributed
 from .curiosity import Curiosity
 
 EVALUATION_ENVS = 16
@@ -240,14 +240,7 @@ class Agent(Algorithm):
                 for module in owner.modules():
                     if isinstance(module, Encoder):
                         module.observe(rollout.get("observation"), rollout.get("mask", None))
-                        learners.follow_leader(module.buffers())
-
-    def schedule(self, steps: int) -> None:
-        """Sets all that depends on progress, never from the total: raising that changes no past step."""
-        if self.config.lr_decay_steps:
-            progress = min(steps / self.config.lr_decay_steps, 1.0)
-            for optimizer in self.optimizers.values():
-                optimizer._scale_lr(1 - progress * (1 - self.config.lr_floor))
+                        distributed.broadcast(module.buffers())
 
     def policy(self) -> nn.Module:
         return copy.deepcopy(self.actor_policy).eval().requires_grad_(False)

@@ -29,9 +29,9 @@ def train(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     options, overrides = parse_with_settings(parser, arguments, find(arguments[0]).Config)
 
     from ..core.trainer import Trainer
-    from ..optim import learners
+    from ..optim import distributed
 
-    with learners.joined():
+    with distributed.process_group():
         _run(Trainer.create(options.algorithm, out=options.out, config=options.config, **overrides))
 
 
@@ -42,9 +42,9 @@ def resume(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     from ..core.trainer import Trainer
-    from ..optim import learners
+    from ..optim import distributed
 
-    with learners.joined():
+    with distributed.process_group():
         trainer = Trainer.load(options.run, steps=options.steps, device=options.device)
         if trainer.steps < trainer.config.steps:
             _run(trainer)
@@ -56,22 +56,22 @@ def resume(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 def _finish(trainer: "Trainer") -> None:
     """Does what follows the last checkpoint again, as a kill may have kept the run from its last files."""
     from ..config.settings import read_settings
-    from ..optim import learners
+    from ..optim import distributed
     from ..runs.run_folder import RunFolder
 
     folder = RunFolder(trainer.path)
     # A total that was given by mistake is not written into the run.
     if read_settings(folder.config).get("steps") == trainer.config.steps:
         trainer.run(quiet=True)
-        if not learners.rank():
+        if not distributed.rank():
             with folder.locked():
                 folder.checkpoints.prune(trainer.config.keep_checkpoints)
 
 
 def _run(trainer: "Trainer") -> None:
-    from ..optim import learners
+    from ..optim import distributed
 
-    if learners.rank():
+    if distributed.rank():
         trainer.run()
         return
     print(f"Training {trainer.name} in {trainer.path}", file=sys.stderr)

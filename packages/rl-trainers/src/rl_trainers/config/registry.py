@@ -1,7 +1,10 @@
-"""The algorithms by name. Listing them imports none of them, nor torch."""
+"""The code that settings name: algorithms and reporting. The loop knows both through this module alone.
+
+Each is imported on use, so listing the algorithms imports none of them, nor torch.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import RunError, unknown
 from . import plugins
@@ -77,10 +80,8 @@ ALGORITHMS = {
 def find(name: str) -> "type[Algorithm]":
     """Imports the algorithm called `name`, which for one of the user's is `module:Class`."""
     if ":" in name:
-        from ..core.algorithm import Algorithm
-
         found = plugins.load(name)
-        if not (isinstance(found, type) and issubclass(found, Algorithm) and hasattr(found, "Config")):
+        if not (isinstance(found, type) and hasattr(found, "snapshot") and hasattr(found, "Config")):
             raise RunError(f"{name} should be a subclass of rl_trainers.Algorithm that has a `Config`.")
         return found
     if name not in ALGORITHMS:
@@ -88,3 +89,8 @@ def find(name: str) -> "type[Algorithm]":
     path = ALGORITHMS[name].module or f"online.{name.replace('-', '_')}"
     module = importlib.import_module(f"..algorithms.{path}", __package__)
     return getattr(module, ALGORITHMS[name].class_name)
+
+
+def callbacks_for(config: Any) -> list[Any]:
+    """The callbacks that a run's settings ask for, such as loggers and videos."""
+    return importlib.import_module("..reporting", __package__).callbacks_for(config)

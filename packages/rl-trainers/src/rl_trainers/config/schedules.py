@@ -83,6 +83,13 @@ class Schedules:
             attributes[key] = number if self._live else number.read()
 
 
+def lr_factor(config: Config, step: int) -> float:
+    """What every learning rate is multiplied by at `step`, for the warm-up and decay that the config has."""
+    warmup, decay = (getattr(config, name, 0) for name in ("lr_warmup_steps", "lr_decay_steps"))
+    decayed = (1 - vars(config)["lr_floor"]) * min(step / decay, 1.0) if decay else 0.0
+    return min((step + 1) / (warmup + 1), 1.0) * (1 - decayed)
+
+
 def _checked(algorithm: str, config: Config, name: str) -> float:
     """The highest value of a setting's schedule, once both its ends are known to be valid."""
     values = config.schedules[name].values()

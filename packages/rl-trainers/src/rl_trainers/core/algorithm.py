@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..capture.varying import counted
 from ..config.base import Config as BaseConfig
-from ..optim import learners
+from ..config.schedules import lr_factor
+from ..optim import distributed
 from ..optim.optimizer import Optimizer
 
 Metrics = dict[str, Tensor]
@@ -20,7 +21,7 @@ Metrics = dict[str, Tensor]
 class Source(Protocol):
     """A stream of batches that can stop and go on: fresh rollouts, replay, a dataset.
 
-    One that draws from a buffer may report in `sample_seconds` how long that took in the last `advance`.
+    One that samples a buffer may report in `sample_seconds` how long that took in the last `advance`.
     """
 
     finished: list[tuple[float, int]]
@@ -50,6 +51,7 @@ class Algorithm(nn.Module, ABC):
     def __init__(self, config: BaseConfig) -> None:
         super().__init__()
         self.config = config
+        self._scales_lr = any(getattr(config, name, 0) for name in ("lr_warmup_steps", "lr_decay_steps"))
         self._update_counter = [0]
         """In a list, which the parts of an algorithm can share."""
         self._fast_path: Any = None
@@ -87,13 +89,20 @@ class Algorithm(nn.Module, ABC):
         """
         return None
 
+    def schedule(self, steps: int) -> None:
+        """Sets all that depends on progress, never from the total: raising that changes no past step."""
+        if self._scales_lr:
+            factor = lr_factor(self.config, steps)
+            for optimizer in self.optimizers.values():
+                optimizer._scale_lr(factor)
+
     def publish(self, run: Path) -> None:
         """Writes what was learned into the run folder in another library's format, if it has one."""
 
     @property
     def data_seed(self) -> int:
-        """The seed for a source: the run's, and another for each further learner process."""
-        return self.config.seed + learners.rank() * 2**33
+        """The seed for a source: the run's, and another for each further rank."""
+        return self.config.seed + distributed.rank() * 2**33
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter], **overrides: Any) -> Optimizer:
         """An optimizer as the config describes it. Keep it in an attribute, and it is saved with the run."""

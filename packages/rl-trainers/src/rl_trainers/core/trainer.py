@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from .. import reporting
 from ..capture.opting_in import is_ours
 from ..config import registry, settings
 from ..config.base import Config
 from ..config.schedules import Schedules
 from ..data.rollouts import Rollouts
 from ..errors import Interrupted, NotFinite, RunError
-from ..optim import learners
+from ..optim import distributed
 from ..optim.precision import use_bfloat16
 from ..runs.checkpoints import STATE, own_part
 from ..runs.metrics import Tally, finite_numbers
@@ -47,9 +46,11 @@ class Trainer:
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
         self._tally = Tally()
-        self._leading, self._alone = learners.rank() == 0, learners.count() == 1
+        self._leading, self._alone = distributed.rank() == 0, distributed.world_size() == 1
         self._callbacks: list[Callback] = []
         self._stopping = self._created = False
+        self._continues: Path | None = None
+        """The checkpoint that the algorithm was loaded from or saved to, unless it has trained since."""
         self._randomness = Randomness(config.seed, config.device)
         self._schedules = Schedules(name, config)
         with self._own_torch(), self._schedules.building() as built:
@@ -58,7 +59,7 @@ class Trainer:
         if config.precision == "bfloat16":
             use_bfloat16(self.algorithm)
         if not self._leading:
-            # All learners start from the same weights, and then each draws its own numbers.
+            # All ranks start from the same weights, and then each has its own random numbers.
             self._randomness = Randomness(self.algorithm.data_seed, config.device)
 
     @classmethod
@@ -79,7 +80,7 @@ class Trainer:
         title = "-".join(filter(None, [algorithm, getattr(resolved, "env", None)]))
         text = settings.to_yaml(algorithm, resolved)
         path = RunFolder.create(Path(out) if out else None, title, text).path if trainer._leading else Path()
-        trainer._folder, trainer._created = RunFolder(learners.gather(path)[0]), True
+        trainer._folder, trainer._created = RunFolder(distributed.all_gather(path)[0]), True
         return trainer
 
     @classmethod
@@ -110,6 +111,7 @@ class Trainer:
             trainer._restore(folder.checkpoints.state_file(checkpoint))
         elif latest := folder.checkpoints.latest():
             trainer._restore(latest / STATE)
+            trainer._continues = latest
         return trainer
 
     @property
@@ -156,7 +158,7 @@ class Trainer:
             if self._leading:
                 stack.enter_context(self._folder.locked())
                 stack.enter_context(self._discarding_false_start())
-                self._callbacks = [*reporting.callbacks_for(self.config), *callbacks]
+                self._callbacks = [*registry.callbacks_for(self.config), *callbacks]
             stack.enter_context(self._own_torch())
             self._watched = any(
                 getattr(each.on_update, "__func__", None) is not Callback.on_update
@@ -168,8 +170,7 @@ class Trainer:
             with self._schedules.building() as built:
                 if getattr(self.config, "workers", 0):
                     self._schedules.require_absent_from(self.algorithm.behaviour)
-                source = stack.enter_context(closing(self.algorithm.source()))
-                self._resume(source)
+                source = self._resumed_source(stack)
                 built += self.algorithm, source
             self._choose_update(source)
             signals = stack.enter_context(deferred_signals())
@@ -177,6 +178,7 @@ class Trainer:
             stack.callback(self._tell, "on_end")
             self._tell("on_start")
             self._loop(source, total, signals, report)
+            self._continues = self._folder.checkpoints.latest()
             if self._leading:
                 self.algorithm.publish(self.path)
         if signals:
@@ -221,7 +223,7 @@ class Trainer:
             elif logs:
                 self._log({})
             due = self.train_seconds - saved_at >= config.checkpoint_seconds
-            wishes = learners.gather((self._stopping or bool(signals), due))
+            wishes = distributed.all_gather((self._stopping or bool(signals), due))
             stopping, due = map(any, zip(*wishes, strict=True))
             if due:
                 self._save(source)
@@ -263,7 +265,7 @@ class Trainer:
         except NotFinite as error:
             raise self._stopped_by(error) from None
         tally.seconds["sample"] += getattr(source, "sample_seconds", 0.0)
-        tally.steps = source.steps if self._alone else learners.gather(source.steps)[0]
+        tally.steps = source.steps if self._alone else distributed.all_gather(source.steps)[0]
         if source.finished:
             tally.add_episodes(source.finished)
         for report in getattr(source, "reports", ()):
@@ -292,7 +294,7 @@ class Trainer:
 
     def _evaluation(self) -> dict[str, float]:
         score, tally, target = statistics.fmean(self.evaluate()), self._tally, self.config.target_return
-        score = learners.gather(score)[0]
+        score = distributed.all_gather(score)[0]
         if tally.best_return is None or score >= tally.best_return:
             tally.best_return = score
             state = self._state()
@@ -331,11 +333,11 @@ class Trainer:
             self._tally.capture = parts
         checkpoints = self._folder.checkpoints
         whole = checkpoints.path / str(self.steps)
-        if not learners.gather(whole.exists())[0]:
+        if not distributed.all_gather(whole.exists())[0]:
             with checkpoints.new(self.steps, self.config.keep_checkpoints) as folder:
                 state = self._state()
                 if not self._leading:
-                    # Weights and moments are the first learner's. Running statistics may differ.
+                    # Weights and moments are those of rank 0. Running statistics may differ.
                     state["algorithm"] = dict(self.algorithm.named_buffers())
                 save_state(state, folder / STATE)
                 source.save(folder)
@@ -346,27 +348,39 @@ class Trainer:
             capture = {"captured": parts.get("update") == "captured", "capture": parts}
             self._folder.write_summary({"algorithm": self.name, **self._counters(), **returns, **capture})
 
-    def _resume(self, source: Source) -> None:
-        """What is on disk is the truth: an error may have left this object ahead, or another run behind."""
-        if checkpoint := self._folder.checkpoints.latest():
-            self._restore(checkpoint / STATE)
+    def _resumed_source(self, stack: ExitStack) -> Source:
+        """Goes back to the last checkpoint: an error may have left this object ahead, or another run behind.
+
+        An algorithm that comes from that checkpoint stays as it is, so that a user's edits to it last.
+        """
+        checkpoint, continues, self._continues = self._folder.checkpoints.latest(), self._continues, None
+        stays = checkpoint is not None and checkpoint == continues
+        # Before the first update, opening a source may fit normalisers, which has been done already.
+        buffers = {name: each.clone() for name, each in self.algorithm.named_buffers() if stays}
+        source = stack.enter_context(closing(self.algorithm.source()))
+        if checkpoint:
+            self._restore(checkpoint / STATE, algorithm=not stays)
             own = own_part(checkpoint)
             if not own.exists():
-                raise RunError(f"{self.path} was trained by fewer than {learners.count()} processes.")
+                raise RunError(f"{self.path} was trained by fewer than {distributed.world_size()} processes.")
             if not self._leading:
                 state = load_state(own / STATE)
                 self._randomness.load_state_dict(state["randomness"])
-                for name, buffer in self.algorithm.named_buffers():
-                    buffer.copy_(state["algorithm"][name])
+                buffers = state["algorithm"]
+            for name, buffer in self.algorithm.named_buffers():
+                if name in buffers:
+                    buffer.copy_(buffers[name])
             source.load(own)
         if self._leading:
             self._folder.write_config(settings.to_yaml(self.name, self.config))
             self._folder.keep_metrics(self._tally.rows)
+        return source
 
-    def _restore(self, file: Path) -> None:
+    def _restore(self, file: Path, *, algorithm: bool = True) -> None:
         state = load_state(file)
         try:
-            self.algorithm.restore(state["algorithm"])
+            if algorithm:
+                self.algorithm.restore(state["algorithm"])
         except (RuntimeError, KeyError) as error:
             raise RunError(f"{file} does not fit {self._folder.config}. Was that edited? {error}") from None
         self._tally.load_state_dict(state["tally"])
@@ -397,5 +411,5 @@ def train(
     algorithm: str, *, quiet: bool = False, callbacks: Iterable[Callback] = (), **arguments: Any
 ) -> Trainer:
     """`rl train`: creates a run from the arguments of `Trainer.create` and trains it to the end."""
-    with learners.joined():
+    with distributed.process_group():
         return Trainer.create(algorithm, **arguments).run(quiet=quiet, callbacks=callbacks)

@@ -23,10 +23,10 @@ _OBSERVED_STEPS = 1 << 15
 
 
 class Recorded:
-    """One step is one batch of `draws` steps or slices. `options` are those of `ReplayBuffer`."""
+    """One step is one batch of `batch_size` steps or slices. `options` are those of `ReplayBuffer`."""
 
-    def __init__(self, agent: Any, draws: int, **options: Any) -> None:
-        self._agent, self._draws, self._options = agent, draws, options
+    def __init__(self, agent: Any, batch_size: int, **options: Any) -> None:
+        self._agent, self._batch_size, self._options = agent, batch_size, options
         self.dataset = open_dataset(agent, **options)
         self.returns = self.dataset.episode_returns()
         self.steps, self.sample_seconds = 0, 0.0
@@ -43,7 +43,7 @@ class Recorded:
 
     def advance(self) -> Iterator[TensorDict]:
         started, device = time.perf_counter(), self._agent.config.device
-        batch = _with_blank_memory(self._agent, reseed(self.dataset).sample(self._draws))
+        batch = _with_blank_memory(self._agent, reseed(self.dataset).sample(self._batch_size))
         batch = batch if device == "cpu" else batch.to(device)
         self.sample_seconds = time.perf_counter() - started
         yield batch
@@ -106,7 +106,7 @@ class FineTuning(Recorded):
         self.steps, self.finished, self.sample_seconds = online.steps, online.finished, online.sample_seconds
 
     def _go_online(self, since: int) -> "_Mixed":
-        self._online = _Mixed(self._agent, self.dataset, since, self._draws, **self._options)
+        self._online = _Mixed(self._agent, self.dataset, since, self._batch_size, **self._options)
         return self._online
 
     def _state(self) -> dict[str, Any]:
@@ -129,9 +129,9 @@ class FineTuning(Recorded):
 
 
 class _Mixed(Buffered):
-    def __init__(self, agent: Any, dataset: Dataset, since: int, draws: int, **options: Any) -> None:
+    def __init__(self, agent: Any, dataset: Dataset, since: int, batch_size: int, **options: Any) -> None:
         self._dataset, self.since = dataset, since
-        super().__init__(agent, draws, **options)
+        super().__init__(agent, batch_size, **options)
 
     @property
     def steps(self) -> int:
@@ -147,4 +147,4 @@ class _Mixed(Buffered):
         # Never quite 0: the dataset stands in while no fresh episode can be drawn yet.
         share = max(self._config.offline_ratio, 1e-12)
         mix = Mix([self._buffer, reseed(self._dataset)], [1 - share, share])
-        return _with_blank_memory(self._agent, mix.sample(self._draws))
+        return _with_blank_memory(self._agent, mix.sample(self._batch_size))

@@ -3,22 +3,18 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from rl_buffers import DeviceBuffer, Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
 
-from ..capture.varying import value_of
 from ..errors import RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import leaves
 from ..networks.trunk import Trunk
 from .rollouts import Rollouts
-
-if TYPE_CHECKING:
-    from ..algorithms.online.off_policy import OffPolicy
 
 _BUFFER = "replay.rlb"
 _NOT_REPLAYED = ("log_prob", "noise", ("next", "noise"), ("next", "memory"))
@@ -30,13 +26,13 @@ _STREAMS = 2**32
 
 
 class Buffered(Rollouts):
-    """Draws `draws` steps or slices at a time. `options` are those of `ReplayBuffer`."""
+    """Samples `batch_size` steps or slices at a time. `options` are those of `ReplayBuffer`."""
 
     _keeps_no_rollout = True
 
-    def __init__(self, agent: Any, draws: int, **options: Any) -> None:
+    def __init__(self, agent: Any, batch_size: int, **options: Any) -> None:
         config = self._config = agent.config
-        self._draws, self._options = draws, options
+        self._batch_size, self._options = batch_size, options
         self._moves = config._buffer_on != config.device
         images = any(is_image(leaf) for _, leaf in leaves(agent.task.observation_spec, "observation"))
         once = "observation" if images else ()
@@ -79,8 +75,8 @@ class Buffered(Rollouts):
     def _sample(self) -> TensorDict:
         fast_path = self._agent._fast_path
         if not (self._reuse and fast_path is not None and fast_path.may_reuse):
-            return self._replay.sample(self._draws)
-        self._batch = self._buffer.sample(self._draws, reuse=self._batch)
+            return self._replay.sample(self._batch_size)
+        self._batch = self._buffer.sample(self._batch_size, reuse=self._batch)
         return self._batch
 
     def _store(self, rollout: TensorDict) -> None:
@@ -130,12 +126,10 @@ class Buffered(Rollouts):
                 self._buffer.extend(steps[streams == stream])
 
 
-def replayed(agent: "OffPolicy") -> tuple[int, dict[str, Any]]:
-    """How many draws make a batch, and the options that tell a buffer what one draw is."""
+def replayed(agent: Any) -> tuple[int, dict[str, Any]]:
+    """How many steps or slices make a batch, and the options that tell a buffer which."""
     config, goals = agent.config, agent.goals
-    options: dict[str, Any] = {
-        "unit": NStep(config.n_step, value_of(config.gamma)) if config.n_step > 1 else Steps()
-    }
+    options: dict[str, Any] = {"unit": NStep(config.n_step, config.gamma) if config.n_step > 1 else Steps()}
     if goals is not None:
         options["hindsight"] = Hindsight(goals.reward, goals.terminated, config.hindsight)
     if config.memory == "none":
@@ -149,11 +143,11 @@ class Replay(Buffered):
 
     _keeps_no_rollout = True
 
-    def __init__(self, agent: "OffPolicy") -> None:
-        config, (draws, options) = agent.config, replayed(agent)
+    def __init__(self, agent: Any) -> None:
+        config, (batch_size, options) = agent.config, replayed(agent)
         if config.prioritized:
             options["sampler"] = Prioritized(config.priority_alpha, config.priority_beta, epsilon=_EPSILON)
-        super().__init__(agent, draws, **options)
+        super().__init__(agent, batch_size, **options)
 
     def _batches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         config, buffer = self._config, self._buffer

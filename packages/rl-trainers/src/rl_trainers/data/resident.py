@@ -1,14 +1,11 @@
 """Replay for a run whose env and learner share a GPU."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rl_buffers import DeviceBuffer
 
 from .replay import Replay
-
-if TYPE_CHECKING:
-    from ..algorithms.online.off_policy import OffPolicy
 
 
 class ResidentReplay(Replay):
@@ -20,7 +17,7 @@ class ResidentReplay(Replay):
     _resident: DeviceBuffer | None = None
 
     @staticmethod
-    def serves(agent: "OffPolicy") -> bool:
+    def serves(agent: Any) -> bool:
         """Slices, hindsight goals and shared frames need the index of a `ReplayBuffer`."""
         config = agent.config
         together = config.device == config._env_on == config._buffer_on != "cpu" and not config.workers

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict
@@ -17,9 +17,6 @@ from ..runs.state_file import load_state, save_state
 from .acting import captured_acting
 from .episodes import EpisodeSum
 
-if TYPE_CHECKING:
-    from ..algorithms.agent import Agent
-
 _STATE = "rollouts.safetensors"
 _CHECKED = ("observation", "action", ("next", "reward"))
 _COUNTED = ("env_id", "is_init", ("next", "reward"), ("next", "done"))
@@ -32,7 +29,7 @@ class Rollouts:
     _keeps_no_rollout: ClassVar[bool] = False
     """Whether the next rollout may overwrite this one. A subclass does not inherit it."""
 
-    def __init__(self, agent: "Agent", *, episodes: bool = False) -> None:
+    def __init__(self, agent: Any, *, episodes: bool = False) -> None:
         config = agent.config
         self._agent, self._memory_changed = agent, False
         self.finished: list[tuple[float, int]] = []

@@ -1,6 +1,6 @@
 """Replay of steps that a search chose, each with the return that its mover went on to get."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -10,9 +10,6 @@ from rl_objectives.functional import td_lambda
 
 from ..errors import RunError
 from .replay import Buffered
-
-if TYPE_CHECKING:
-    from ..algorithms.model_based.alphazero import AlphaZero
 
 
 def value_targets(rollout: TensorDict, following: Tensor, *, gamma: float, lmbda: float) -> Tensor:
@@ -32,9 +29,7 @@ def value_targets(rollout: TensorDict, following: Tensor, *, gamma: float, lmbda
 
 
 class SearchedSteps(Buffered):
-    _agent: "AlphaZero"
-
-    def __init__(self, agent: "AlphaZero") -> None:
+    def __init__(self, agent: Any) -> None:
         super().__init__(agent, agent.config.batch_size)
 
     @torch.no_grad()
@@ -44,6 +39,8 @@ class SearchedSteps(Buffered):
         outcome = rollout.get("next")
         if "agent_reward" in outcome and outcome.get("agent_reward").sum(-1).abs().max() > 1e-4:
             raise RunError(f"The players' rewards in {agent.task.name} do not sum to 0. Try ippo or idqn.")
+        outcome = outcome.copy().set("reward", agent.reward(rollout)[0])
         _, following = agent.network(outcome.get("observation"))
-        targets = value_targets(rollout, following, gamma=agent.config.gamma, lmbda=agent.config.value_lambda)
+        steps, config = rollout.copy().set("next", outcome), agent.config
+        targets = value_targets(steps, following, gamma=config.gamma, lmbda=config.value_lambda)
         super()._store(rollout.set("value_target", targets))

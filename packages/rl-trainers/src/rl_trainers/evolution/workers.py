@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from rl_collectors.backends.ray import connect
+from rl_collectors import connect_ray
 
 from ..errors import RunError
 from .config import EvolutionConfig
@@ -65,7 +65,7 @@ def _develop_or_end(job: Job) -> Member | RunError:
 
 def _on_ray(config: EvolutionConfig) -> Develop:
     try:
-        ray = connect()
+        ray = connect_ray()
         options = {"num_cpus": config.threads, **config.ray_options}
         remote = ray.remote(develop).options(**options)
     except (ImportError, RuntimeError, ValueError, TypeError, ConnectionError) as error:

@@ -1,4 +1,4 @@
-"""One gradient step: backward pass, accumulation, the mean over learners, clipping and the update rule."""
+"""One gradient step: backward pass, accumulation, the mean over ranks, clipping and the update rule."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.varying import in_python, pin, unrecorded, value_of, varying
-from . import learners
+from . import distributed
 from .update_rules import make_rule
 
 
@@ -59,8 +59,8 @@ class Optimizer:
         if self._accumulate > 1:
             pin(self, "_pending")
         self._pending += 1
-        if learners.count() > 1:
-            in_python(learners.average, gradients)
+        if distributed.world_size() > 1:
+            in_python(distributed.all_reduce_mean, gradients)
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if self._pending > 1:
             norm = norm / self._pending

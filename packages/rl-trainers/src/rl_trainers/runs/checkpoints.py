@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RunError
-from ..optim import learners
+from ..optim import distributed
 from .state_file import save_state
 
 STATE = "trainer.safetensors"
@@ -39,21 +39,21 @@ class Checkpoints:
     @contextmanager
     def new(self, steps: int, keep: int) -> Iterator[Path]:
         """An empty folder for this learner to fill. Older checkpoints go once it is whole and on disk."""
-        partial, leading = self._partial, learners.rank() == 0
+        partial, leading = self._partial, distributed.rank() == 0
         if leading:
             shutil.rmtree(partial, ignore_errors=True)
-        learners.gather(None)
+        distributed.all_gather(None)
         own = own_part(partial)
         own.mkdir(parents=True, exist_ok=True)
         yield own
-        learners.gather(None)
+        distributed.all_gather(None)
         if leading:
             for path in partial.rglob("*"):
                 if path.is_file():
                     _flush(path)
             partial.rename(self.path / str(steps))
             self.prune(keep)
-        learners.gather(None)
+        distributed.all_gather(None)
 
     def prune(self, keep: int) -> None:
         """Removes all but the latest `keep`, and what a kill left of another."""
@@ -74,7 +74,7 @@ class Checkpoints:
 
 def own_part(checkpoint: Path) -> Path:
     """Where this learner's data stream and generators are."""
-    return checkpoint / f"learner-{learners.rank()}" if learners.rank() else checkpoint
+    return checkpoint / f"learner-{distributed.rank()}" if distributed.rank() else checkpoint
 
 
 def _flush(path: Path) -> None:

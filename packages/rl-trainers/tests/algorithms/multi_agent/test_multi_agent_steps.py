@@ -103,7 +103,7 @@ def test_a_member_relives_what_its_agents_remembered_when_they_acted(env, share_
     for _ in range(2):
         steps = ippo.layout.arrange(stamped(envs.rollout(12, ippo.behaviour)))
         for member in ippo.members:
-            view = member.with_features(ippo.layout.view(member.squad, steps))
+            view = member.with_features(ippo.layout.view(member.group, steps))
             distribution = member.loss.actor(view["actor_features"])
             if "action_mask" in view:
                 distribution = distribution.masked(view["action_mask"])
@@ -122,13 +122,13 @@ def test_a_centralised_critic_sees_each_other_agent_that_is_present_and_not_itse
     contexts = maddpg.context(steps, present, features, actions)
     assert [context.shape[-1] for context in contexts] == [member.context for member in maddpg.members]
     agents = list(itertools.product(range(2), repeat=2))
-    for row, time, (place, (squad, agent)) in itertools.product(range(3), range(3), enumerate(agents)):
+    for row, time, (place, (group, agent)) in itertools.product(range(3), range(3), enumerate(agents)):
         expected = []
-        for other_squad, other in agents[place + 1 :] + agents[:place]:
+        for other_group, other in agents[place + 1 :] + agents[:place]:
             at = 2 * row + other, time
-            block = torch.cat([features[other_squad][at], actions[other_squad][at], torch.ones(1)])
-            expected.append(block * present[other_squad][at])
-        assert_close(contexts[squad][2 * row + agent, time], torch.cat(expected))
+            block = torch.cat([features[other_group][at], actions[other_group][at], torch.ones(1)])
+            expected.append(block * present[other_group][at])
+        assert_close(contexts[group][2 * row + agent, time], torch.cat(expected))
 
 
 def test_maddpg_regresses_on_all_agents_target_actions():
@@ -160,6 +160,6 @@ def test_pooled_rewards_are_clipped_and_go_to_those_present():
     idqn = team("idqn", env="probe/Relay", team_reward=True, reward_clip=1.5)
     always = lambda state: state.set("action", {"agent": torch.ones(1, 3).long()})  # noqa: E731
     steps = idqn.layout.arrange(stamped(idqn.task.maker(1)().rollout(4, always)))
-    view = idqn.layout.view(idqn.layout.squads[0], steps)
+    view = idqn.layout.view(idqn.layout.groups[0], steps)
     assert view["next", "reward"].tolist() == [[1, 1.5, 0, 0], [0, 1.5, 1.5, 0], [0, 0, 1.5, 1]]
     assert (~view["next", "terminated"]).nonzero().tolist() == [[0, 0], [1, 1], [2, 2]]

@@ -34,8 +34,8 @@ class Confidence(nn.Module):
         rewards = self.network[1](hidden)
         if not (self.training and self.exploration):
             return Categorical(rewards)
-        slope = F.pad(hidden, (0, 1), value=1.0)
-        deviation = (slope @ self.covariance * slope).sum(-1).T.clamp(min=0).sqrt()
+        gradient = F.pad(hidden, (0, 1), value=1.0)
+        deviation = (gradient @ self.covariance * gradient).sum(-1).T.clamp(min=0).sqrt()
         if self.rule == "sample":
             deviation = deviation * torch.randn_like(deviation)
         return Categorical(rewards + self.exploration * deviation)
@@ -43,8 +43,8 @@ class Confidence(nn.Module):
     @torch.no_grad()
     def observe(self, features: Tensor, action: Tensor) -> None:
         """Counts `[step]` actions as tried in these contexts."""
-        slopes = F.pad(self.network[0](features), (0, 1), value=1.0).double()
+        gradients = F.pad(self.network[0](features), (0, 1), value=1.0).double()
         for tried in action.unique().tolist():
-            rows = slopes[action == tried]
+            rows = gradients[action == tried]
             self.gram[tried].addmm_(rows.T, rows)
             self.covariance[tried] = torch.linalg.inv(self.gram[tried])

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from rl_llm import pad
 from rl_llm.conversations import Encoded
 
-from ...optim import learners
+from ...optim import distributed
 
 Item = TypeVar("Item")
 
@@ -29,18 +29,18 @@ def as_batch(sequences: Sequence[Encoded]) -> TensorDict:
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
     """This learner's part of a batch."""
-    return items[learners.rank() :: learners.count()]
+    return items[distributed.rank() :: distributed.world_size()]
 
 
 def total(value: SupportsFloat) -> float:
     """The sum over all learners."""
-    return sum(learners.gather(float(value)))
+    return sum(distributed.all_gather(float(value)))
 
 
 def totals(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
     """Each name's sum over the learners that have it."""
     sums: dict[str, float] = defaultdict(float)
-    for each in learners.gather({name: float(value) for name, value in values.items()}):
+    for each in distributed.all_gather({name: float(value) for name, value in values.items()}):
         for name, value in each.items():
             sums[name] += value
     return sums

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,11 +12,8 @@ from rl_llm.engines import Engine, Replicas, TransformersEngine, VLLMEngine
 
 from ...errors import RunError
 
-if TYPE_CHECKING:
-    from .online import Online
 
-
-def open_engine(learner: "Online") -> Engine:
+def open_engine(learner: Any) -> Engine:
     config, tokenizer = learner.config, learner.chat.tokenizer
     options, dtype = dict(config.engine_options), learner.half_type or torch.float32
     # Whole weights, even if the run started from an adapter: the first sync brings that in.

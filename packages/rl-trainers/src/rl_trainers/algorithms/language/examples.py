@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tensordict import TensorDict
 
@@ -16,9 +16,6 @@ from rl_llm.conversations import Encoded
 from ...errors import RunError
 from ...runs.state_file import load_state, save_state
 from .batches import own_share
-
-if TYPE_CHECKING:
-    from .offline import Offline
 
 Example = Sequence[Encoded]
 """One demonstration, several that are packed together, or a chosen and a rejected sequence."""
@@ -65,7 +62,7 @@ def packed(examples: list[Example], length: int) -> list[Example]:
 class Examples:
     """Batches from an endless order of the examples, which is shuffled anew for each pass."""
 
-    def __init__(self, learner: "Offline") -> None:
+    def __init__(self, learner: Any) -> None:
         self.steps = 0
         self.finished: list[tuple[float, int]] = []
         self.reports: list[dict[str, float]] = []

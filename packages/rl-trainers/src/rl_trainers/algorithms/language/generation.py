@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -14,14 +14,11 @@ from rl_llm import merged_weights, pad
 from rl_llm.tasks import Episode, Prompt
 
 from ...errors import RunError, explained
-from ...optim import learners
+from ...optim import distributed
 from ...runs.state_file import load_state, save_state
 from .batches import as_batch, own_share, total
 from .engines import open_engine
 from .reports import as_row, mean_rewards
-
-if TYPE_CHECKING:
-    from .online import Online
 
 _STATE = "generation.safetensors"
 _MAX_UNREWARDED_BATCHES = 10
@@ -41,7 +38,7 @@ class Generation:
     new weights only between batches, and only when it would otherwise fall further behind than that.
     """
 
-    def __init__(self, learner: "Online") -> None:
+    def __init__(self, learner: Any) -> None:
         self.steps = 0
         self.finished: list[tuple[float, int]] = []
         self._learner, self._config = learner, learner.config
@@ -112,7 +109,7 @@ class Generation:
     def _report(self, played: _Played) -> None:
         config, learner, episodes = self._config, self._learner, played.everything
         finished = [(each.reward, sum(each.mask)) for each in episodes if each.reward is not None]
-        self.finished = [episode for share in learners.gather(finished) for episode in share]
+        self.finished = [episode for share in distributed.all_gather(finished) for episode in share]
         self._unrewarded = 0 if self.finished else self._unrewarded + 1
         never = self._unrewarded > self.steps and self.steps + 1 >= config.steps
         if never or self._unrewarded >= _MAX_UNREWARDED_BATCHES:

@@ -16,7 +16,7 @@ from rl_objectives.losses import LossOutput
 
 from ...core.algorithm import Algorithm, Metrics
 from ...errors import RunError, explained
-from ...optim import learners
+from ...optim import distributed
 from .batches import totals
 from .config import LanguageConfig
 from .origin import Origin
@@ -33,8 +33,10 @@ class LanguageAlgorithm(Algorithm):
 
     def __init__(self, config: LanguageConfig) -> None:
         super().__init__(config)
-        if config.batch_size < learners.count():
-            raise RunError(f"batch_size is {config.batch_size}, too few for {learners.count()} learners.")
+        if config.batch_size < distributed.world_size():
+            raise RunError(
+                f"batch_size is {config.batch_size}, too few for {distributed.world_size()} processes."
+            )
         self.half_type = torch.bfloat16 if config.precision == "bfloat16" else None
         self.origin = Origin(config, scorer=self.scores_sequences)
         with explained():
@@ -89,7 +91,7 @@ class LanguageAlgorithm(Algorithm):
         for part in self.parts(batch):
             output = loss(batch[part])
             # Optimizers take the mean over the learners, and shares have to add up.
-            (output.loss * learners.count()).backward()
+            (output.loss * distributed.world_size()).backward()
             for name, value in output.metrics.items():
                 sums[name] += value
         norms = torch.stack([optimizer.step() for optimizer in self.optimizers.values()])
@@ -101,11 +103,7 @@ class LanguageAlgorithm(Algorithm):
         config = self.config
         if step and config.reference_every and not step % config.reference_every:
             self.reference.renew()
-        factor = min((step + 1) / (config.lr_warmup_steps + 1), 1.0)
-        if config.lr_decay_steps:
-            factor *= 1 - (1 - config.lr_floor) * min(step / config.lr_decay_steps, 1.0)
-        for optimizer in self.optimizers.values():
-            optimizer._scale_lr(factor)
+        super().schedule(step)
 
     def snapshot(self) -> dict[str, Any]:
         snapshot = super().snapshot()

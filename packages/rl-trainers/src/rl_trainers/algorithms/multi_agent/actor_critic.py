@@ -19,7 +19,7 @@ from ..online.ddpg import DDPG, DDPGConfig
 from ..online.sac import SAC
 from ..online.soft import SoftConfig
 from ..online.td3 import TD3, TD3Config
-from .layout import Squad
+from .layout import AgentGroup
 from .replay import ReplayMember, ReplayTeam, ReplayTeamConfig
 from .team import Member
 
@@ -82,8 +82,8 @@ class _ActorCriticTeam(ReplayTeam):
     def __init__(self, config: _Config) -> None:
         super().__init__(config, centralized=config.centralized)
 
-    def make_member(self, squad: Squad, context: int) -> Member:
-        return self.member_type(self.config, squad, context)
+    def make_member(self, group: AgentGroup, context: int) -> Member:
+        return self.member_type(self.config, group, context)
 
     def learn(
         self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ...data.task import Task
 from ...errors import RunError
 from ...networks.encoder import Encoder
-from ...optim import learners
+from ...optim import distributed
 from .groups import fold, unfold
-from .layout import Squad
+from .layout import AgentGroup
 
 STATE = "global_state"
 
@@ -22,16 +22,16 @@ class Context(nn.Module):
     Where the env has a global state, that takes the place of the features. No gradient flows through here.
     """
 
-    def __init__(self, task: Task, squads: list[Squad], *, normalize: bool) -> None:
+    def __init__(self, task: Task, groups: list[AgentGroup], *, normalize: bool) -> None:
         super().__init__()
-        self._sizes = [squad.size for squad in squads]
+        self._sizes = [group.size for group in groups]
         spec = task.specs.state.get(STATE)
         self.encoder = None if spec is None else Encoder(spec, normalize=normalize, images="conv")
         if any(True for _ in self.parameters()):
             raise RunError(f"The {STATE} of {task.name} holds an image. Make the env without it.")
 
     def widths(self, shown: Sequence[tuple[int, int]]) -> list[int]:
-        """Of each squad's context, given those of its features and its action."""
+        """Of each group's context, given those of its features and its action."""
         own = [1 + action + (0 if self.encoder else features) for features, action in shown]
         total = sum(width * size for width, size in zip(own, self._sizes, strict=True))
         return [total - width + (self.encoder.out_features if self.encoder else 0) for width in own]
@@ -44,7 +44,7 @@ class Context(nn.Module):
         features: Sequence[Tensor],
         actions: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
-        """`steps` are the team's, or their `next`. The rest has an entry for each squad's view."""
+        """`steps` are the team's, or their `next`. The rest has an entry for each group's view."""
         shown = [*([] if self.encoder else [features]), *([] if actions is None else [actions])]
         blocks = []
         for size, here, *parts in zip(self._sizes, present, *shown, strict=True):
@@ -60,7 +60,7 @@ class Context(nn.Module):
     def observe(self, rollout: TensorDict) -> None:
         if self.encoder:
             self.encoder.observe(rollout.get(STATE))
-            learners.follow_leader(self.encoder.buffers())
+            distributed.broadcast(self.encoder.buffers())
 
 
 def _others(blocks: list[Tensor]) -> list[Tensor]:

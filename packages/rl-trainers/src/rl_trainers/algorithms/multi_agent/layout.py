@@ -22,15 +22,15 @@ class TeamTask(Task):
 
 
 @dataclass(frozen=True)
-class Squad:
-    """The agents `start` to `start + size` of one group. To the member that learns for them: the task."""
+class AgentGroup:
+    """The agents `start` to `start + size` of `env_group`, with one policy. To their member: the task."""
 
     name: str
-    group: str
+    env_group: str
     start: int
     size: int
     observation_spec: Composite
-    """`own` is one agent's observation, and `id`, if there is one, its number in the squad."""
+    """`own` is one agent's observation, and `id`, if there is one, its number in the group."""
     action_spec: Spec
 
     @property
@@ -41,26 +41,26 @@ class Squad:
         return {"own": own, "id": number} if "id" in self.observation_spec else {"own": own}
 
 
-def form_squads(
+def form_groups(
     group: str, agents: Sequence[str], observation: Spec, action: Spec, *, shared: bool, numbered: bool
-) -> list[Squad]:
-    """The whole group as one squad, or each of its agents as one."""
+) -> list[AgentGroup]:
+    """The whole group of the env as one group, or each of its agents as one."""
     spec = Composite(own=observation)
     if not shared:
-        return [Squad(name, group, start, 1, spec, action) for start, name in enumerate(agents)]
+        return [AgentGroup(name, group, start, 1, spec, action) for start, name in enumerate(agents)]
     if numbered and len(agents) > 1:
         spec = Composite(own=observation, id=Categorical(len(agents), device=observation.device))
-    return [Squad(group, group, 0, len(agents), spec, action)]
+    return [AgentGroup(group, group, 0, len(agents), spec, action)]
 
 
 class Layout(ABC):
-    squads: list[Squad]
+    groups: list[AgentGroup]
     sides: list[str]
     """The groups or the players: those whose returns are told apart."""
 
     @abstractmethod
     def policy(self, policies: list[nn.Module]) -> nn.Module:
-        """A policy for the env, from a one-agent policy for each squad."""
+        """A policy for the env, from a one-agent policy for each group."""
 
     @abstractmethod
     def rewards(self, agent_reward: Any) -> Mapping[str, Tensor]:
@@ -71,26 +71,26 @@ class Layout(ABC):
         """The env's action in which `side` takes its part of `action`, and all others that of `otherwise`."""
 
     @abstractmethod
-    def seen(self, squad: Squad, rollout: TensorDict) -> TensorDict:
-        """The observations on which the squad's agents acted in a fresh rollout, for normalisers."""
+    def seen(self, group: AgentGroup, rollout: TensorDict) -> TensorDict:
+        """The observations on which the group's agents acted in a fresh rollout, for normalisers."""
 
     @abstractmethod
     def arrange(self, rollout: TensorDict) -> TensorDict:
         """A fresh rollout as steps to learn from, `[stream, time]`. It is called once for each, in order."""
 
     @abstractmethod
-    def view(self, squad: Squad, steps: TensorDict) -> TensorDict:
+    def view(self, group: AgentGroup, steps: TensorDict) -> TensorDict:
         """Arranged steps, or a sample of them, as one agent's.
 
         `mask` is the batch's own, if it has one. `present`, if there, is false where the agent took no part.
         """
 
     @abstractmethod
-    def per_step(self, squad: Squad, steps: TensorDict, value: Tensor) -> Tensor:
+    def per_step(self, group: AgentGroup, steps: TensorDict, value: Tensor) -> Tensor:
         """A value for each step of a view as one for each of `steps`, summed over agents."""
 
-    def rows(self, squad: Squad) -> int:
-        """How many steps of the squad's view one step of an env makes, at most."""
+    def rows(self, group: AgentGroup) -> int:
+        """How many steps of the group's view one step of an env makes, at most."""
         return 1
 
     def state_dict(self) -> dict[str, Any]:

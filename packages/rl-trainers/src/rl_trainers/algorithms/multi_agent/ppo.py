@@ -12,9 +12,10 @@ from ...config.base import Size, with_values
 from ...core.algorithm import Metrics, Source
 from ...data.episodes import EpisodeSum
 from ..online.ppo import PPO, PPOConfig
-from .layout import Squad
+from .config import TeamConfig
+from .layout import AgentGroup
 from .sources import TeamRollouts
-from .team import Member, Team, TeamConfig, taken_part, with_mask
+from .team import Member, Team, taken_part, with_mask
 
 _CONTEXT = ("observation", "context")
 
@@ -58,12 +59,12 @@ class IPPO(Team):
     def __init__(self, config: IPPOConfig) -> None:
         super().__init__(config, centralized=config.centralized)
 
-    def make_member(self, squad: Squad, context: int) -> Member:
+    def make_member(self, group: AgentGroup, context: int) -> Member:
         config = self.config
         # A minibatch counts the env's steps, so more agents make it larger instead of making more of them.
-        size = config.minibatch_size * self.layout.rows(squad)
-        member = _Member(with_values(config, minibatch_size=size), squad, context)
-        agents = sum(each.size for each in self.layout.squads)
+        size = config.minibatch_size * self.layout.rows(group)
+        member = _Member(with_values(config, minibatch_size=size), group, context)
+        agents = sum(each.size for each in self.layout.groups)
         member.returns = EpisodeSum(config.num_envs * agents, config.gamma).to(config.device)
         return member
 
@@ -71,7 +72,7 @@ class IPPO(Team):
         return TeamRollouts(self)
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
-        views = [self.layout.view(member.squad, batch) for member in self.members]
+        views = [self.layout.view(member.group, batch) for member in self.members]
         if self.context is not None:
             self._add_contexts(batch, views)
             self._add_contexts(batch.get("next"), [view.get("next") for view in views])

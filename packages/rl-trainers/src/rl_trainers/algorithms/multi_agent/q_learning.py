@@ -20,7 +20,7 @@ from ..online.dqn import DQN, DQNConfig
 from ..online.off_policy import KEYS
 from .context import STATE
 from .groups import unfold
-from .layout import Squad
+from .layout import AgentGroup
 from .replay import ReplayMember, ReplayTeam, ReplayTeamConfig
 from .team import Member
 
@@ -57,8 +57,8 @@ class _Member(ReplayMember, DQN):
 class IDQN(ReplayTeam):
     Config = IDQNConfig
 
-    def make_member(self, squad: Squad, context: int) -> Member:
-        return _Member(self.config, squad)
+    def make_member(self, group: AgentGroup, context: int) -> Member:
+        return _Member(self.config, group)
 
 
 class _MixedMember(_Member):
@@ -81,11 +81,11 @@ class _Mixed(ReplayTeam):
         if not self.task.groups:
             raise RunError(f"In {self.task.name} players take turns, so there is no joint step. Try idqn.")
         self.context = self.make_context()
-        sizes = [(member.squad.size, member.trunk.out_features) for member in self.members]
+        sizes = [(member.group.size, member.trunk.out_features) for member in self.members]
         encoder = self.context.encoder
         width = encoder.out_features if encoder else sum(agents * features for agents, features in sizes)
         self.loss = MixedQLoss(
-            {member.squad.name: member.actor_policy.actor.network for member in self.members},
+            {member.group.name: member.actor_policy.actor.network for member in self.members},
             self.make_mixer(width, sum(agents for agents, _ in sizes)),
             state="state",
             gamma=config.gamma,
@@ -98,8 +98,8 @@ class _Mixed(ReplayTeam):
     @abstractmethod
     def make_mixer(self, state_features: int, agents: int) -> nn.Module: ...
 
-    def make_member(self, squad: Squad, context: int) -> Member:
-        return _MixedMember(self.config, squad)
+    def make_member(self, group: AgentGroup, context: int) -> Member:
+        return _MixedMember(self.config, group)
 
     def learn(
         self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]
@@ -119,14 +119,14 @@ class _Mixed(ReplayTeam):
         outcome = batch.get("next")
         joint: Columns = {"reward": outcome.get("reward")[..., -1], "terminated": outcome.get("terminated")}
         for member, own in inputs.items():
-            squad, view = member.squad, views[member]
+            group, view = member.group, views[member]
             entries = from_tensordict(own.select(*_PER_AGENT, strict=False))
             entries |= {"present": view.get("present"), "next_present": view.get(("next", "present"))}
-            for key, value in unfold(entries, squad.size, batch.ndim).items():
-                joint.setdefault(key, {})[squad.name] = value
+            for key, value in unfold(entries, group.size, batch.ndim).items():
+                joint.setdefault(key, {})[group.name] = value
             if self.config.curiosity:
                 bonus = own.get("reward") - view.get(("next", "reward"))
-                joint["reward"] = joint["reward"] + self.layout.per_step(squad, batch, bonus)
+                joint["reward"] = joint["reward"] + self.layout.per_step(group, batch, bonus)
         present = joint.pop("next_present")
         joint["next"] = {
             "present": present,

@@ -15,9 +15,10 @@ from ...config.base import with_values
 from ...core.algorithm import Metrics, Source
 from ..online.off_policy import OffPolicy, OffPolicyConfig
 from ..online.sequences import n_step_within
-from .layout import Squad
+from .config import TeamConfig
+from .layout import AgentGroup
 from .sources import TeamReplay
-from .team import Member, Team, TeamConfig, taken_part, with_mask
+from .team import Member, Team, taken_part, with_mask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +30,9 @@ class ReplayTeamConfig(OffPolicyConfig, TeamConfig):
 
 
 class ReplayMember(Member, OffPolicy):
-    def __init__(self, config: Any, squad: Squad, context: int = 0) -> None:
+    def __init__(self, config: Any, group: AgentGroup, context: int = 0) -> None:
         # The team forms n-step returns, once it has added to each successor what it knows of other agents.
-        super().__init__(with_values(config, n_step=1), squad, context)
+        super().__init__(with_values(config, n_step=1), group, context)
 
     def inputs(self, view: TensorDict) -> tuple[TensorDict, Metrics]:
         """The view as the loss takes it. A memory reads all of a slice, also where its agent is absent."""
@@ -51,7 +52,7 @@ class ReplayTeam(Team):
         return TeamReplay(self)
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
-        views = {member: self.layout.view(member.squad, batch) for member in self.members}
+        views = {member: self.layout.view(member.group, batch) for member in self.members}
         # A sample of turns may hold none of some player's.
         views = {member: view for member, view in views.items() if len(view)}
         inputs: dict[Any, TensorDict] = {}
@@ -77,7 +78,7 @@ class ReplayTeam(Team):
             output, learned = member.learn(self.over_n_steps(own, views[member].get("mask", None)))
             metrics |= self.named(member, learned)
             if self.config.prioritized:
-                priority += self.layout.per_step(member.squad, batch, output.priority)
+                priority += self.layout.per_step(member.group, batch, output.priority)
         return priority, metrics
 
     def over_n_steps(self, inputs: TensorDict, valid: Tensor | None) -> TensorDict:

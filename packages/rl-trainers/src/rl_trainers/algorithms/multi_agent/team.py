@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from typing import Any, cast
 
-from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -14,39 +13,27 @@ from rl_envs.columns import Columns, from_tensordict, to_tensordict
 from ...core.algorithm import Metrics
 from ...data.task import Task
 from ...errors import RunError, unknown
-from ...optim import learners
-from ..agent import EVALUATION_ENVS, Agent, AgentConfig
+from ...optim import distributed
+from ..agent import EVALUATION_ENVS, Agent
+from .config import TeamConfig
 from .context import Context
 from .groups import Groups
-from .layout import Layout, Squad, TeamTask
+from .layout import AgentGroup, Layout, TeamTask
 from .turns import Turns
 
 
-@dataclass(frozen=True, kw_only=True)
-class TeamConfig(AgentConfig):
-    share_weights: bool = True
-    """Whether the agents of a group, or all players, share their networks. Groups never do."""
-    agent_ids: bool = True
-    """Tell a shared network which agent it acts for, so that agents can take different roles."""
-    team_reward: bool = False
-    """Each agent learns from the sum of all agents' rewards instead of its own."""
-    eval_side: str | None = None
-    """Whose return evaluation reports: all agents' together (all), one group's or player's against random
-    others (its name), or each side's in turn (each). By default all, or each if players take turns."""
-
-
 class Member(Agent):
-    """Goes before a one-agent algorithm among the base classes, and makes it learn for a squad.
+    """Goes before a one-agent algorithm among the base classes, and makes it learn for a group.
 
     Its critic takes `context` features beyond its own.
     """
 
-    def __init__(self, config: Any, squad: Squad, context: int = 0) -> None:
-        self.squad, self.context = squad, context
+    def __init__(self, config: Any, group: AgentGroup, context: int = 0) -> None:
+        self.group, self.context = group, context
         super().__init__(config)
 
     def _make_task(self) -> Task:
-        return cast(Task, self.squad)
+        return cast(Task, self.group)
 
     def _refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
         return super()._refuse_actions(needs, obstacle, "ippo or mappo")
@@ -60,22 +47,22 @@ class Team(Agent):
     config: TeamConfig
     layout: Layout
     members: Any
-    """A `Member` for each squad."""
+    """A `Member` for each group."""
 
     def __init__(self, config: TeamConfig, *, centralized: bool = False) -> None:
         super().__init__(config)
         self.curiosity = None  # Each member has its own.
         self.layout = (Groups if self.task.groups else Turns)(self.task, config)
-        squads = self.layout.squads
-        if isinstance(self.layout, Turns) and learners.count() > 1:
+        groups = self.layout.groups
+        if isinstance(self.layout, Turns) and distributed.world_size() > 1:
             raise RunError("Turn-based play takes one learner process: several would get unequal batches.")
         self._eval_sides = self._choose_sides()
         self.context = self.make_context() if centralized else None
-        members = [self.make_member(squad, 0) for squad in squads]
+        members = [self.make_member(group, 0) for group in groups]
         if self.context is not None:
             # A critic's width depends on all members' networks, so they are built again once those are known.
             widths = self.context.widths([member.shown_widths() for member in members])
-            members = list(map(self.make_member, squads, widths))
+            members = list(map(self.make_member, groups, widths))
         self.members = nn.ModuleList(members)
         for member in members:
             member._update_counter = self._update_counter
@@ -85,7 +72,7 @@ class Team(Agent):
         self.random_steps = members[0].random_steps
 
     @abstractmethod
-    def make_member(self, squad: Squad, context: int) -> Member: ...
+    def make_member(self, group: AgentGroup, context: int) -> Member: ...
 
     def _make_task(self) -> Task:
         config = self.config
@@ -98,18 +85,18 @@ class Team(Agent):
                 "Try ippo, idqn or iddpg, or --centralized false."
             )
         normalize = self.config.normalize_observations
-        return Context(self.task, self.layout.squads, normalize=normalize).to(self.config.device)
+        return Context(self.task, self.layout.groups, normalize=normalize).to(self.config.device)
 
     def named(self, member: Member, metrics: Metrics) -> Metrics:
-        """A member's metrics, under its squad's name if there are several."""
+        """A member's metrics, under its group's name if there are several."""
         if len(self.members) == 1:
             return metrics
-        return {f"{member.squad.name}/{name}": value for name, value in metrics.items()}
+        return {f"{member.group.name}/{name}": value for name, value in metrics.items()}
 
     def observe(self, rollout: TensorDict) -> None:
         if self.config.normalize_observations or self.config.curiosity:
             for member in self.members:
-                member.observe(self.layout.seen(member.squad, rollout))
+                member.observe(self.layout.seen(member.group, rollout))
         if self.context is not None and self.config.normalize_observations:
             self.context.observe(rollout)
 

@@ -4,21 +4,19 @@ A turn's successor is the same player's next turn, and its reward is all that th
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
+from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
 from rl_envs.columns import Columns, from_tensordict, map_leaves, put, take, to_device, to_tensordict
-from rl_objectives.shapes import align
 
 from ...data.task import Task
-from .layout import Layout, Squad, form_squads, learned_rewards
-
-if TYPE_CHECKING:
-    from .team import TeamConfig
+from .config import TeamConfig
+from .layout import AgentGroup, Layout, form_groups, learned_rewards
 
 _SHOWN = ("observation", "action_mask")
 _KEPT = (*_SHOWN, "action", "draw", "log_prob", "memory")
@@ -26,7 +24,7 @@ _ENDING = (*_SHOWN, "player", "terminated", "truncated", "done")
 
 
 def _where(condition: Tensor, chosen: Any, otherwise: Any) -> Any:
-    return map_leaves(lambda one, other: torch.where(align(condition, one), one, other), chosen, otherwise)
+    return map_leaves(lambda a, b: torch.where(expand_as_right(condition, a), a, b), chosen, otherwise)
 
 
 def _select(data: Columns, keys: tuple[str, ...]) -> Columns:
@@ -36,23 +34,25 @@ def _select(data: Columns, keys: tuple[str, ...]) -> Columns:
 class TurnPolicy(nn.Module):
     """What a policy carries from step to step, such as memory, is kept for each player under `seats`."""
 
-    def __init__(self, squads: list[Squad], policies: list[nn.Module]) -> None:
+    def __init__(self, groups: list[AgentGroup], policies: list[nn.Module]) -> None:
         super().__init__()
-        self.squads, self.policies = squads, nn.ModuleList(policies)
-        self._players = sum(squad.size for squad in squads)
+        self.groups, self.policies = groups, nn.ModuleList(policies)
+        self._players = sum(group.size for group in groups)
 
     def forward(self, state: TensorDict) -> TensorDict:
         shown = from_tensordict(state)
         player, seats = shown["player"], shown.get("seats", {})
         movers = torch.arange(len(player), device=player.device), player
-        seats = map_leaves(lambda leaf: torch.where(align(shown["is_init"], leaf), 0.0, leaf), seats)
+        seats = map_leaves(
+            lambda leaf: torch.where(expand_as_right(shown["is_init"], leaf), 0.0, leaf), seats
+        )
         own = _select(shown, (*_SHOWN, "is_init")) | take(seats, movers)
         output: Columns = {}
-        for squad, policy in zip(self.squads, self.policies, strict=True):
-            observation = squad.observation(shown["observation"], player)
+        for group, policy in zip(self.groups, self.policies, strict=True):
+            observation = group.observation(shown["observation"], player)
             given = from_tensordict(policy(to_tensordict(own | {"observation": observation}, state.shape)))
             given = {key: value for key, value in given.items() if key not in (*_SHOWN, "is_init")}
-            output = _where(player == squad.start, given, output) if output else given
+            output = _where(player == group.start, given, output) if output else given
         if carried := output.get("next"):
             seats = seats or map_leaves(lambda x: x.new_zeros(len(x), self._players, *x.shape[1:]), carried)
             after = map_leaves(lambda old, new: old.index_put(movers, new), seats, carried)
@@ -63,11 +63,11 @@ class TurnPolicy(nn.Module):
 class Turns(Layout):
     """A turn that is still open when a rollout ends is kept, and comes out with the one that closes it."""
 
-    def __init__(self, task: Task, config: "TeamConfig") -> None:
+    def __init__(self, task: Task, config: TeamConfig) -> None:
         self._config, self._players = config, task.specs.state["player"].n
         self.sides = [f"player_{number}" for number in range(self._players)]
         specs = task.observation_spec, task.action_spec
-        self.squads = form_squads(
+        self.groups = form_groups(
             "player", self.sides, *specs, shared=config.share_weights, numbered=config.agent_ids
         )
         shape = config.num_envs, self._players
@@ -75,7 +75,7 @@ class Turns(Layout):
         self._last_turns: Columns = {}
 
     def policy(self, policies: list[nn.Module]) -> nn.Module:
-        return TurnPolicy(self.squads, policies)
+        return TurnPolicy(self.groups, policies)
 
     def rewards(self, agent_reward: Any) -> Mapping[str, Tensor]:
         return dict(zip(self.sides, agent_reward.unbind(-1), strict=True))
@@ -83,10 +83,10 @@ class Turns(Layout):
     def act_as(self, side: str, state: Columns, action: Any, otherwise: Any) -> Any:
         return _where(state["player"] == self.sides.index(side), action, otherwise)
 
-    def seen(self, squad: Squad, rollout: TensorDict) -> TensorDict:
+    def seen(self, group: AgentGroup, rollout: TensorDict) -> TensorDict:
         player = rollout.get("player")
-        observation = squad.observation(from_tensordict(rollout.get("observation")), player)
-        return to_tensordict({"observation": observation, "mask": _plays(squad, player)}, rollout.shape)
+        observation = group.observation(from_tensordict(rollout.get("observation")), player)
+        return to_tensordict({"observation": observation, "mask": _plays(group, player)}, rollout.shape)
 
     def arrange(self, rollout: TensorDict) -> TensorDict:
         """`[env * players, turns]`, padded at the end of each row, with `mask` false on the padding."""
@@ -150,16 +150,16 @@ class Turns(Layout):
         unit = 1 if self._config.memory == "none" else self._config.sequence_length
         return -(-max(int(closed.sum(-1).max()), 1) // unit) * unit
 
-    def view(self, squad: Squad, steps: TensorDict) -> TensorDict:
+    def view(self, group: AgentGroup, steps: TensorDict) -> TensorDict:
         own = from_tensordict(steps)
-        if squad.size < self._players:
-            own = take(own, _rows(squad, steps))
+        if group.size < self._players:
+            own = take(own, _rows(group, steps))
         for state in (own, own["next"]):
-            state["observation"] = squad.observation(state["observation"], own["player"])
+            state["observation"] = group.observation(state["observation"], own["player"])
         return to_tensordict(own, own["player"].shape)
 
-    def per_step(self, squad: Squad, steps: TensorDict, value: Tensor) -> Tensor:
-        return value.new_zeros(steps.shape).index_put((_rows(squad, steps),), value)
+    def per_step(self, group: AgentGroup, steps: TensorDict, value: Tensor) -> Tensor:
+        return value.new_zeros(steps.shape).index_put((_rows(group, steps),), value)
 
     def state_dict(self) -> dict[str, Any]:
         arrays = {"open": self._open, "moved": self._moved, "earned": self._earned}
@@ -170,10 +170,10 @@ class Turns(Layout):
         self._last_turns = to_device(state["turns"], torch.device(self._config.device))
 
 
-def _plays(squad: Squad, player: Tensor) -> Tensor:
-    return (player >= squad.start) & (player < squad.start + squad.size)
+def _plays(group: AgentGroup, player: Tensor) -> Tensor:
+    return (player >= group.start) & (player < group.start + group.size)
 
 
-def _rows(squad: Squad, steps: TensorDict) -> Tensor:
-    """The rows that are the squad's. All steps of a row are one player's."""
-    return _plays(squad, steps.get("player").reshape(len(steps), -1)[:, 0]).nonzero()[:, 0]
+def _rows(group: AgentGroup, steps: TensorDict) -> Tensor:
+    """The rows that are the group's. All steps of a row are one player's."""
+    return _plays(group, steps.get("player").reshape(len(steps), -1)[:, 0]).nonzero()[:, 0]

@@ -16,7 +16,7 @@ from ...core.algorithm import Metrics, Source
 from ...data.datasets import DataSettings, open_dataset, reseed
 from ...networks.actions import RelaxedActions, side_by_side
 from ...networks.encoder import Encoder
-from ...optim import learners
+from ...optim import distributed
 from ..online.ppo import PPO, PPOConfig
 
 
@@ -77,7 +77,7 @@ class GAIL(PPO):
     def reward(self, batch: TensorDict) -> tuple[Tensor, Metrics]:
         config, own = self.config, batch.select("observation", "action").reshape(-1)
         self.encoder.observe(own.get("observation"))
-        learners.follow_leader(self.encoder.buffers())
+        distributed.broadcast(self.encoder.buffers())
         count = int(config.minibatch_size)
         for _ in range(config.discriminator_steps):
             expert = self._pairs(self._expert_steps(count))

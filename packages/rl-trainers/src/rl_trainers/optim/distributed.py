@@ -1,6 +1,6 @@
-"""Several learner processes under torchrun. Without torchrun there is one, and nothing here communicates.
+"""Data-parallel training under torchrun. Without it there is one process, and nothing here communicates.
 
-Each learner has its own data and the same weights. The first one leads: it alone writes the run's files.
+Each process has its own data and the same weights. Rank 0 alone writes the run's files.
 """
 
 import os
@@ -18,16 +18,16 @@ Value = TypeVar("Value")
 _BUCKET_BYTES = 2**25
 
 
-def count() -> int:
+def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if count() > 1 else 0
+    return dist.get_rank() if world_size() > 1 else 0
 
 
 @contextmanager
-def joined() -> Iterator[None]:
+def process_group() -> Iterator[None]:
     """Joins the other processes of a torchrun job. A bare `cuda` then means this process's own GPU."""
     if int(os.environ.get("WORLD_SIZE", 1)) < 2 or dist.is_initialized():
         yield
@@ -42,23 +42,23 @@ def joined() -> Iterator[None]:
             dist.destroy_process_group()
 
 
-def gather(value: Value) -> list[Value]:
-    """Every learner's `value`, by rank. Each waits for all the others."""
-    values: list[Any] = [value] * count()
+def all_gather(value: Value) -> list[Value]:
+    """Every process's `value`, by rank. Each waits for all the others."""
+    values: list[Any] = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def follow_leader(tensors: Iterable[Tensor]) -> None:
-    """Overwrites `tensors` with the first learner's."""
-    if count() > 1:
+def broadcast(tensors: Iterable[Tensor]) -> None:
+    """Overwrites `tensors` with those of rank 0."""
+    if world_size() > 1:
         in_python(lambda given: [dist.broadcast(tensor, 0) for tensor in given], list(tensors))
 
 
-def average(tensors: list[Tensor]) -> None:
-    """Overwrites `tensors` with their mean over the learners, many small ones in each message."""
-    if count() == 1:
+def all_reduce_mean(tensors: list[Tensor]) -> None:
+    """Overwrites `tensors` with their mean over the ranks, many small ones in each message."""
+    if world_size() == 1:
         return
     bucket: list[Tensor] = []
     size = 0
@@ -66,7 +66,7 @@ def average(tensors: list[Tensor]) -> None:
         bucket.append(tensor)
         size += tensor.nbytes
         if size >= _BUCKET_BYTES or tensor is tensors[-1]:
-            flat = torch.cat([part.flatten() for part in bucket]).div_(count())
+            flat = torch.cat([part.flatten() for part in bucket]).div_(world_size())
             dist.all_reduce(flat)
             for part, mean in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):
                 part.copy_(mean.view(part.shape))
