@@ -1,6 +1,7 @@
 """A package uses only its siblings' public names, so that each can be vendored and upgraded alone."""
 
 import ast
+import graphlib
 import importlib
 from functools import cache
 from pathlib import Path
@@ -105,6 +106,24 @@ def private_uses(package):
 @pytest.mark.parametrize("package", SOURCES)
 def test_a_package_uses_only_public_names_of_its_siblings(package):
     assert sorted(private_uses(package) - KNOWN.get(package, set())) == []
+
+
+def imported_modules(file):
+    """The files of its own package that a file imports, also just for type checking."""
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for place in [base] if node.module else [base / alias.name for alias in node.names]:
+                yield from (
+                    each for each in (place.with_suffix(".py"), place / "__init__.py") if each.exists()
+                )
+
+
+@pytest.mark.parametrize("package", ["rl_specs", "rl_buffers", "rl_envs", "rl_collectors", "rl_objectives"])
+def test_a_package_has_no_import_cycle(package):
+    imports = {file: set(imported_modules(file)) for file in SOURCES[package].rglob("*.py")}
+    assert any(imports.values())
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_private_names_are_told_from_public_ones():

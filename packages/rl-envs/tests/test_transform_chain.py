@@ -112,3 +112,12 @@ def test_a_transform_that_does_not_fit_is_refused_at_once(build, message):
 def test_a_key_that_stored_steps_lack_is_refused():
     with pytest.raises(ValueError, match="Unknown entry 'pixels'"):
         T.ToFloat("pixels")(Counting().rollout(2))
+
+
+def test_removed_transforms_leave_the_bare_env_and_can_be_appended_again():
+    chain = [T.FrameStack(3), T.Flatten()]
+    env = make("native/CartPole-v1", 2, seed=0, transforms=chain)
+    expected = env.rollout(4)
+    assert env.remove_transforms() == chain
+    assert env.rollout(1)["observation"].shape == (2, 1, *env.observation_spec.shape) == (2, 1, 4)
+    assert (env.append(*chain).seed(0).rollout(4) == expected).all()

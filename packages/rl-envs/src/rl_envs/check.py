@@ -47,7 +47,7 @@ def _watch(env: Env, steps: int) -> Faults:
                 if not mask.any(-1).all():
                     yield "mask", f"{name(('action_mask', *path))} leaves no legal action at step {time}."
                     return
-            state["action"] = map_leaves(to_tensor, env._loop.random.draw(shown.get("action_mask")))
+            state["action"] = map_leaves(to_tensor, env._loop.random.sample(shown.get("action_mask")))
             held = from_tensordict(state)
             copy = map_leaves(torch.clone, held)
             transition, state = env.step(state)
@@ -133,7 +133,7 @@ def _others(env: Env, restart: bool) -> Columns:
         env.generator.set_state(draws)
         require_layout(env.state_spec, fresh, 1, "The result of resetting one env")
         state = put(state, first, fresh)
-    data = loop.step({**state, "action": loop.random.draw(state.get("action_mask"))}, loop.rows)
+    data = loop.step({**state, "action": loop.random.sample(state.get("action_mask"))}, loop.rows)
     return take(data, slice(1, None))
 
 

@@ -77,6 +77,7 @@ class Env:
         raise NotImplementedError
 
     def _load(self, saved: Any) -> None:
+        """Goes on from what `_save` returned."""
         raise NotImplementedError
 
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
@@ -84,6 +85,7 @@ class Env:
         return [invoke(target, args, kwargs)] * len(rows)
 
     def _render(self, rows: list[int]) -> Sequence[Any]:
+        """A uint8 array `[height, width, 3]` for each env in `rows`."""
         raise NotImplementedError(f"{type(self).__name__} does not render.")
 
     def _detach(self) -> None:
@@ -98,18 +100,22 @@ class Env:
 
     @property
     def state_spec(self) -> Composite:
+        """All that a policy sees of one env: `observation`, and maybe `action_mask` or others."""
         return self.specs.state
 
     @property
     def observation_spec(self) -> Spec:
+        """The observation of one env, after the transforms."""
         return self.specs.state["observation"]
 
     @property
     def action_spec(self) -> Spec:
+        """The action of one env, as the caller gives it."""
         return self.specs.action
 
     @property
     def reward_spec(self) -> Spec:
+        """The reward of one step of one env."""
         return self.specs.reward
 
     def append(self, *transforms: Transform) -> Self:
@@ -124,12 +130,20 @@ class Env:
             self._loop = Loop(self, self._loop.seed)
         return self
 
+    def remove_transforms(self) -> list[Transform]:
+        """Takes all transforms off, and returns them in order. Episodes under way are dropped."""
+        removed, self.transforms, self._inner_specs = self.transforms, [], []
+        self.specs = self.simulator_specs
+        self._loop = Loop(self, self._loop.seed)
+        return removed
+
     def train(self, mode: bool = True) -> Self:
         """Whether transforms may learn from what they see. Evaluation turns it off."""
         self.training = mode
         return self
 
     def eval(self) -> Self:
+        """Stops the transforms from learning, as `train(False)` does, and returns this env."""
         return self.train(False)
 
     def statistics(self) -> dict[str, Tensor]:

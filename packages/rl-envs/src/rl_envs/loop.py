@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,13 +21,25 @@ from .columns import (
     to_tensordict,
 )
 from .seeding import RandomActions, derive
-from .specs import require_layout
-from .transform import Inner
-
-if TYPE_CHECKING:
-    from .env import Env
+from .specs import EnvSpecs, require_layout
+from .transform import Inner, Transform
 
 Policy = Callable[[TensorDict], TensorDictBase]
+
+
+class Steppable(Protocol):
+    """What the loop needs of an `Env`."""
+
+    num_envs: int
+    numpy: bool
+    device: torch.device
+    specs: EnvSpecs
+    transforms: list[Transform]
+    _inner_specs: list[EnvSpecs]
+
+    def _reset(self, rows: Any) -> Columns: ...
+    def _step(self, action: Any, rows: Any) -> Columns: ...
+    def _masked_reset(self) -> Callable[[torch.Tensor], Columns] | None: ...
 
 
 class Loop:
@@ -36,7 +48,7 @@ class Loop:
     Seeding an env or adding a transform gives it a new loop.
     """
 
-    def __init__(self, env: "Env", seed: int) -> None:
+    def __init__(self, env: Steppable, seed: int) -> None:
         self.env, self.seed, self.steps = env, seed, 0
         self.state: Columns | None = None
         # With nothing between a host simulator and the caller, columns stay NumPy until they are handed out.
@@ -44,7 +56,7 @@ class Loop:
         self.rows: Any = (
             np.arange(env.num_envs) if self.host else torch.arange(env.num_envs, device=env.device)
         )
-        self.random = RandomActions(env.action_spec, env.num_envs, derive(seed, 1), numpy=self.host)
+        self.random = RandomActions(env.specs.action, env.num_envs, derive(seed, 1), numpy=self.host)
         self.reset: Callable[[Any], Columns] = self._reset_host if env.numpy else env._reset
         self.step: Callable[[Columns, Any], Columns] = self._step_host if env.numpy else self._step_tensors
         self.inners: list[Inner] = []
@@ -53,8 +65,8 @@ class Loop:
             self.reset, self.step = partial(transform.reset, inner), partial(transform.step, inner)
         # Transforms take row numbers, and finding those waits for a GPU.
         self._masked_reset = None if env.transforms else env._masked_reset()
-        self._keys = tuple(env.state_spec)
-        self._action_kind = map_leaves(_kind, from_tensordict(env.action_spec.zero((env.num_envs,))))
+        self._keys = tuple(env.specs.state)
+        self._action_kind = map_leaves(_kind, from_tensordict(env.specs.action.zero((env.num_envs,))))
         self._step_checked = False
 
     def _reset_host(self, rows: Any) -> Columns:
@@ -73,7 +85,7 @@ class Loop:
         for inner in self.inners:
             inner.memory = {}
         state = self.reset(self.rows)
-        require_layout(self.env.state_spec, state, self.env.num_envs, "The result of a reset")
+        require_layout(self.env.specs.state, state, self.env.num_envs, "The result of a reset")
         self.state = {**state, "is_init": self.rows >= 0}
         return self.state
 
@@ -84,7 +96,7 @@ class Loop:
                 # Nothing renews what an earlier policy carried, so it is left behind.
                 inputs = {key: state[key] for key in self._keys}
                 inputs["is_init"] = state["is_init"]
-                inputs["action"] = self.random.draw(state.get("action_mask"))
+                inputs["action"] = self.random.sample(state.get("action_mask"))
             else:
                 inputs = self.decide(state, policy)
             yield self.advance(inputs)
@@ -140,7 +152,7 @@ class Loop:
     def load_state_dict(self, saved: Columns) -> None:
         saved, env = copied(saved), self.env
         shown = {key: value for key, value in saved["state"].items() if key in self._keys}
-        require_layout(env.state_spec, shown, env.num_envs, "The saved state")
+        require_layout(env.specs.state, shown, env.num_envs, "The saved state")
         self.state = to_device(saved["state"], env.device)
         self.random.load_state_dict(saved["random_actions"])
         for i, inner in enumerate(self.inners):

@@ -58,7 +58,7 @@ class RandomActions:
         self._block: Any = None
         self._used = self._length
 
-    def draw(self, mask: Any) -> Any:
+    def sample(self, mask: Any) -> Any:
         """One action per env, legal under `mask` if there is one."""
         if mask is not None:
             mask = to_tensordict(mask, (self._num_envs,)) if type(mask) is dict else to_tensor(mask)

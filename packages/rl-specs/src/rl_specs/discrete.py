@@ -63,10 +63,10 @@ class Categorical(Categories):
     def rand(
         self, batch_shape: Shape = (), *, generator: Generator | None = None, mask: Any = None
     ) -> Tensor:
-        shape = self._drawn_shape(batch_shape, generator)
+        shape = self._sample_shape(batch_shape, generator)
         if mask is None:
             return integers(self.n, shape, generator, self.device).to(self.dtype)
-        return draw_legal(_checked(mask, self.n), shape, generator).to(self.device, self.dtype)
+        return sample_legal(_checked(mask, self.n), shape, generator).to(self.device, self.dtype)
 
     def _arguments(self) -> dict[str, Any]:
         return {"n": self.n, "shape": self.shape, "dtype": self.dtype, "start": self.start}
@@ -106,8 +106,8 @@ class MultiCategorical(Categories):
         by_row = mask.shape[-1:] != (sum(counts),) or mask.ndim > len(batch) + 1
         if row and by_row and counts == row * (len(counts) // len(row)):
             # A spec expanded over agents takes a mask with a row for each.
-            return _draw_parts(mask, row, batch + self.shape[:-1], generator).to(self.device, self.dtype)
-        flat = _draw_parts(mask, counts, batch, generator)
+            return _sample_parts(mask, row, batch + self.shape[:-1], generator).to(self.device, self.dtype)
+        flat = _sample_parts(mask, counts, batch, generator)
         return flat.reshape(flat.shape[:-1] + self.shape).to(self.device, self.dtype)
 
     def _arguments(self) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class OneHot(TensorSpec):
         return {"n": self._widths if self._multi else self.n, "shape": self.shape, "dtype": self.dtype}
 
 
-def draw_legal(mask: Tensor, shape: Sequence[int], generator: Generator | None) -> Tensor:
+def sample_legal(mask: Tensor, shape: Sequence[int], generator: Generator | None) -> Tensor:
     """The number of a uniformly drawn true entry in each row of `mask`, which is broadcast with `shape`."""
     legal, fault = mask.any(-1).all(), "The mask leaves no legal choice in some row."
     if is_in_torch_dispatch_mode():  # A tracer sees a check only if it is an operation.
@@ -218,9 +218,11 @@ def draw_legal(mask: Tensor, shape: Sequence[int], generator: Generator | None) 
     return torch.where(mask, uniform(full, generator, mask.device), -1.0).argmax(-1)
 
 
-def _draw_parts(mask: Tensor, counts: list[int], shape: Sequence[int], generator: Generator | None) -> Tensor:
+def _sample_parts(
+    mask: Tensor, counts: list[int], shape: Sequence[int], generator: Generator | None
+) -> Tensor:
     parts = _checked(mask, sum(counts)).split(counts, -1)
-    return torch.stack([draw_legal(part, shape, generator) for part in parts], -1)
+    return torch.stack([sample_legal(part, shape, generator) for part in parts], -1)
 
 
 def _checked(mask: Any, width: int) -> Tensor:

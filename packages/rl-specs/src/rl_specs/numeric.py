@@ -67,7 +67,7 @@ class Interval(TensorSpec):
         self, batch_shape: Shape = (), *, generator: Generator | None = None, mask: Any = None
     ) -> Tensor:
         self._refuse_mask(mask)
-        shape = self._drawn_shape(batch_shape, generator)
+        shape = self._sample_shape(batch_shape, generator)
         if self._whole:
             return self._rand_whole(shape, generator).to(self.dtype)
         if self._span is not None:
@@ -130,7 +130,7 @@ class Interval(TensorSpec):
         span = self._high - self._low
         return span if span.isfinite().all() else None
 
-    def _drawn_shape(self, batch_shape: Shape, generator: Generator | None) -> tuple[int, ...]:
+    def _sample_shape(self, batch_shape: Shape, generator: Generator | None) -> tuple[int, ...]:
         if VARIABLE not in self.shape:
             return as_size(batch_shape) + self.shape
         length = 1 + int(integers(SAMPLE_LENGTH, (), generator, self.device))

@@ -109,9 +109,9 @@ class CQLLoss(SACLoss):
             (own_density, own_density.where(ended, following_density), uniform)
         )
 
-    def _regress(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
+    def _critic_output(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
         actions, log_density = self._proposals(steps)
         sampled = self._values_of(self.critic, steps.critic_observation(), actions, steps)
         gap = ((sampled - log_density).logsumexp(1) - values).mean(0)
         penalty = self._output(steps, "penalty", self.penalty(gap), gap=gap)
-        return super()._regress(steps, values, target) + penalty
+        return super()._critic_output(steps, values, target) + penalty

@@ -70,7 +70,7 @@ class ActionCriticLoss(ActorCriticLoss):
         names = ", ".join(["ensemble", *map(str, shape), *([self._per_step] if self._per_step else [])])
         raise ValueError(f"The critic's output has shape {list(values.shape)}, but needs [{names}].")
 
-    def _judge(self, steps: Steps, action: Any) -> Tensor:
+    def _q_values(self, steps: Steps, action: Any) -> Tensor:
         """The critics' values of the actor's `action`. Only the action gets a gradient."""
         observation = map_tensors(constant, steps.critic_observation())
         return self._ensemble(_call_frozen(self.critic, observation, action), steps.shape)
@@ -91,7 +91,7 @@ class ActionCriticLoss(ActorCriticLoss):
         index = steps.chosen(values.shape[-1]).expand(values.shape[:-1]).unsqueeze(-1)
         return values.gather(-1, index).squeeze(-1)
 
-    def _regress(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
+    def _critic_output(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
         error = values - target
         loss, priority = error.square().mean(0), error.detach().abs().mean(0)
         return self._output(steps, "critic_loss", loss, priority, q=values.detach()[0])
@@ -99,4 +99,4 @@ class ActionCriticLoss(ActorCriticLoss):
     def _critic_term(self, steps: Steps) -> LossOutput:
         with torch.no_grad():
             target = steps.backup(self._next_value(steps), self.gamma)
-        return self._regress(steps, self._taken_values(steps, self.critic), target)
+        return self._critic_output(steps, self._taken_values(steps, self.critic), target)

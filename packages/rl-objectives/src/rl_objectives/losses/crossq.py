@@ -53,21 +53,21 @@ class CrossQLoss(SACLoss):
         super().__init__(actor, critic, **options)
         self._actor_norms, self._critic_norms = _norms(self.actor), _norms(self.critic)
 
-    def _draw(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
+    def _sample(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
         with _statistics(self._actor_norms, from_batch=not following, mask=steps.mask):
-            return super()._draw(steps, following=following)
+            return super()._sample(steps, following=following)
 
-    def _judge(self, steps: Steps, action: Any) -> Tensor:
+    def _q_values(self, steps: Steps, action: Any) -> Tensor:
         with _statistics(self._critic_norms, from_batch=False):
-            return super()._judge(steps, action)
+            return super()._q_values(steps, action)
 
     def _critic_term(self, steps: Steps) -> LossOutput:
         with torch.no_grad():
-            _, next_action, entropy = self._draw(steps, following=True)
+            _, next_action, entropy = self._sample(steps, following=True)
         observations = _join(steps.critic_observation(), steps.critic_observation(following=True))
         mask = None if steps.mask is None else _join(steps.mask, steps.mask)
         with _statistics(self._critic_norms, from_batch=True, mask=mask):
             both = self.critic(observations, _join(steps.action(), next_action))
         values, next_values = self._ensemble(both, (2 * steps.shape[0], *steps.shape[1:])).chunk(2, 1)
         next_value = torch.addcmul(next_values.detach().amin(0), self.alpha, entropy)
-        return self._regress(steps, values, steps.backup(next_value, self.gamma))
+        return self._critic_output(steps, values, steps.backup(next_value, self.gamma))

@@ -38,7 +38,7 @@ class DDPGLoss(ActionCriticLoss):
         return self._target_values(steps, self._next_action(steps)).amin(0)
 
     def _actor_term(self, steps: Steps) -> LossOutput:
-        return self._output(steps, "actor_loss", -self._judge(steps, act(self.actor, steps).rsample())[0])
+        return self._output(steps, "actor_loss", -self._q_values(steps, act(self.actor, steps).rsample())[0])
 
 
 class TD3Loss(DDPGLoss):

@@ -25,16 +25,15 @@ def squared_error(steps: Steps, action: Tensor, target: Tensor) -> Tensor:
     return (action - target).square().reshape(*steps.shape, dimensions).mean(-1)
 
 
-def surprise(steps: Steps, distribution: Any) -> Tensor:
+def negative_log_likelihood(steps: Steps, distribution: Any) -> Tensor:
     """Minus the log-probability of the batch's action. A head without one counts its squared error."""
     terms = [
-        (1.0, _surprise_of(steps, head, part))
-        for _, head, part in weighted_parts(distribution, steps.action())
+        (1.0, _head_nll(steps, head, part)) for _, head, part in weighted_parts(distribution, steps.action())
     ]
     return per_step("The actor's log_prob", sum_heads(terms), steps.shape)
 
 
-def _surprise_of(steps: Steps, head: Any, action: Tensor) -> Tensor:
+def _head_nll(steps: Steps, head: Any, action: Tensor) -> Tensor:
     if isinstance(head, Delta):
         return squared_error(steps, head.mode, action)
     if type(head) is Categorical and action.shape == head.logits.shape:  # One-hot, as TorchRL's often are.
@@ -54,7 +53,7 @@ class BCLoss(Loss):
 
     def forward(self, batch: TensorDictBase) -> LossOutput:
         steps = Steps(batch, self.keys)
-        return self._output(steps, "actor_loss", surprise(steps, act(self.actor, steps)))
+        return self._output(steps, "actor_loss", negative_log_likelihood(steps, act(self.actor, steps)))
 
 
 class OnlineDTLoss(MaxEntropyLoss):
@@ -70,14 +69,16 @@ class OnlineDTLoss(MaxEntropyLoss):
     def forward(self, batch: TensorDictBase) -> LossOutput:
         steps = Steps(batch, self.keys)
         distribution = policy(self.actor, steps)
-        entropy = self._entropy(steps, distribution, _draw(distribution))
-        return self._improve(steps, distribution, steps.action(), entropy, -surprise(steps, distribution))
+        entropy = self._entropy(steps, distribution, _sample(distribution))
+        return self._actor_output(
+            steps, distribution, steps.action(), entropy, -negative_log_likelihood(steps, distribution)
+        )
 
 
-def _draw(distribution: Any) -> Any:
+def _sample(distribution: Any) -> Any:
     """A differentiable draw of each head whose entropy needs one."""
     if isinstance(distribution, Composite):
-        return {name: _draw(part) for name, part in distribution.parts.items()}
+        return {name: _sample(part) for name, part in distribution.parts.items()}
     return None if hasattr(distribution, "max_entropy") else distribution.rsample()
 
 
@@ -85,7 +86,8 @@ class GAILLoss(Loss):
     """GAIL (Ho and Ermon, 2016): `discriminator(observation, action)` gives an expert's steps a high logit.
 
     The batch holds one expert's `observation` and `action` under `expert` beside each of the policy's steps.
-    `gradient_penalty` pulls the logit's slope towards 1 between the two, and needs floating-point tensors.
+    `gradient_penalty` pulls the norm of the logit's gradient towards 1 between the two.
+    It needs floating-point tensors.
     """
 
     def __init__(self, discriminator: nn.Module, *, gradient_penalty: float = 0.0, **options: Any) -> None:
@@ -103,12 +105,15 @@ class GAILLoss(Loss):
         )
         loss = F.softplus(own_logit) + F.softplus(-expert_logit)
         if self.gradient_penalty:
-            loss = loss + self.gradient_penalty * (self._slope(steps, own, expert, own_logit) - 1).square()
+            loss = (
+                loss
+                + self.gradient_penalty * (self._gradient_norm(steps, own, expert, own_logit) - 1).square()
+            )
         accuracy = ((own_logit < 0).to(loss.dtype) + (expert_logit > 0)) / 2
         return self._output(steps, "discriminator_loss", loss, accuracy=accuracy)
 
-    def _slope(self, steps: Steps, own: Any, expert: Any, like: Tensor) -> Tensor:
+    def _gradient_norm(self, steps: Steps, own: Any, expert: Any, like: Tensor) -> Tensor:
         share = torch.rand_like(like)
         between = [constant(a).lerp(constant(b), align(share, a)) for a, b in zip(own, expert, strict=True)]
-        slopes = torch.func.grad(lambda inputs: self.discriminator(*inputs).sum())(between)
-        return torch.cat([slope.reshape(*steps.shape, -1) for slope in slopes], -1).norm(dim=-1)
+        gradients = torch.func.grad(lambda inputs: self.discriminator(*inputs).sum())(between)
+        return torch.cat([gradient.reshape(*steps.shape, -1) for gradient in gradients], -1).norm(dim=-1)

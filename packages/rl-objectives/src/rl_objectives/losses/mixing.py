@@ -71,7 +71,7 @@ class MixedQLoss(DQNLoss):
 
     def _own(self, entry: Any, present: list[Tensor | None]) -> list[Any]:
         """Each group's part of `entry`, with zeros in place of whatever absent agents hold."""
-        return [_blanked(entry[group], here) for group, here in zip(self.groups, present, strict=True)]
+        return [_masked(entry[group], here) for group, here in zip(self.groups, present, strict=True)]
 
     def _outputs(self, steps: Steps, networks: Any, observations: list[Any]) -> list[Tensor]:
         outputs = [network(own) for network, own in zip(networks, observations, strict=True)]
@@ -90,7 +90,7 @@ class MixedQLoss(DQNLoss):
 
     def _state(self, steps: Steps, key: Any, observations: list[Any]) -> Tensor:
         if key is not None:
-            return _blanked(steps.batch[key], steps.mask)
+            return _masked(steps.batch[key], steps.mask)
         parts = [
             part
             for own in observations
@@ -107,13 +107,11 @@ class MixedQLoss(DQNLoss):
         state: Tensor,
     ) -> Tensor:
         groups = zip(outputs, actions, present, strict=True)
-        values = torch.cat(
-            [_blanked(self._pick(output, action), here) for output, action, here in groups], -1
-        )
+        values = torch.cat([_masked(self._pick(output, action), here) for output, action, here in groups], -1)
         return mixer(values, state.to(values.dtype))
 
 
-def _blanked(tree: Any, keep: Tensor | None) -> Any:
+def _masked(tree: Any, keep: Tensor | None) -> Any:
     if keep is None:
         return tree
     return map_tensors(lambda value: torch.where(align(keep, value), value, False), tree)

@@ -12,7 +12,7 @@ from ..shapes import per_step
 from .base import LossOutput
 from .critics import ActionCriticLoss, Critic
 from .deterministic import TD3Loss, act
-from .imitation import squared_error, surprise
+from .imitation import negative_log_likelihood, squared_error
 from .steps import Steps
 
 
@@ -31,7 +31,7 @@ class TD3BCLoss(TD3Loss):
     def _actor_term(self, steps: Steps) -> LossOutput:
         distribution = act(self.actor, steps)
         action = distribution.rsample()
-        value = self._judge(steps, action)[0]
+        value = self._q_values(steps, action)[0]
         drawn, given = weighted_parts(distribution, action), weighted_parts(distribution, steps.action())
         error = sum_heads(
             [(1.0, squared_error(steps, a[2], b[2])) for a, b in zip(drawn, given, strict=True)]
@@ -82,7 +82,7 @@ class IQLLoss(ActionCriticLoss):
         with torch.no_grad():
             advantage = self._lowest_target(steps) - self._state_value(steps)
         weight = (self.beta * advantage).exp().clamp(max=self.max_weight)
-        loss = weight * surprise(steps, act(self.actor, steps))
+        loss = weight * negative_log_likelihood(steps, act(self.actor, steps))
         return self._output(steps, "actor_loss", loss, advantage=advantage)
 
 

@@ -98,7 +98,7 @@ class _PolicyGradientLoss(ActorCriticLoss):
     def _value_error(self, steps: Steps, value: Tensor, target: Tensor) -> Tensor:
         return (value - target).square()
 
-    def _improve(self, steps: Steps, log_prob: Tensor, entropy: Tensor, advantage: Tensor) -> LossOutput:
+    def _actor_output(self, steps: Steps, log_prob: Tensor, entropy: Tensor, advantage: Tensor) -> LossOutput:
         if self.normalize_advantage:
             advantage = standardize(advantage, steps.mask)
         loss, metrics = self._surrogate(steps, log_prob, advantage)
@@ -107,16 +107,16 @@ class _PolicyGradientLoss(ActorCriticLoss):
         priority = advantage.abs() if self.critic is None else None
         return self._output(steps, "actor_loss", loss, priority, entropy=entropy, **metrics)
 
-    def _regress(self, steps: Steps, value: Tensor, target: Tensor) -> LossOutput:
+    def _critic_output(self, steps: Steps, value: Tensor, target: Tensor) -> LossOutput:
         loss = self.value_coef * self._value_error(steps, value, target)
         return self._output(steps, "critic_loss", loss, (value.detach() - target).abs())
 
     def _actor_term(self, steps: Steps) -> LossOutput:
-        return self._improve(steps, *self._score(steps), self._advantage(steps))
+        return self._actor_output(steps, *self._score(steps), self._advantage(steps))
 
     def _critic_term(self, steps: Steps) -> LossOutput:
         value = _state_value(self._require_critic(), steps)
-        return self._regress(steps, value, steps.scalar(self.keys.value_target))
+        return self._critic_output(steps, value, steps.scalar(self.keys.value_target))
 
 
 class A2CLoss(_PolicyGradientLoss):
@@ -217,7 +217,9 @@ class ImpalaLoss(_PolicyGradientLoss):
                 reward, value, next_value, terminated, truncated, log_ratio, self.gamma, self.lmbda,
                 max_rho=self.max_rho, max_c=self.max_c, mask=steps.mask,
             )  # fmt: skip
-        return self._improve(steps, log_prob, entropy, advantage), self._regress(steps, value, target)
+        return self._actor_output(steps, log_prob, entropy, advantage), self._critic_output(
+            steps, value, target
+        )
 
     def forward(self, batch: TensorDictBase) -> LossOutput:
         actor_term, critic_term = self._terms(Steps(batch, self.keys))

@@ -69,7 +69,7 @@ class MaxEntropyLoss(Loss):
             self.target_entropy if dimensions and self.target_entropy is not None else -dimensions
         )
 
-    def _improve(
+    def _actor_output(
         self, steps: Steps, distribution: Any, action: Any, entropy: Tensor, value: Tensor
     ) -> LossOutput:
         alpha = self.alpha
@@ -86,7 +86,7 @@ class SACLoss(MaxEntropyLoss, ActionCriticLoss):
     def __init__(self, actor: nn.Module, critic: Critic, **options: Any) -> None:
         super().__init__(actor, critic, **options)
 
-    def _draw(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
+    def _sample(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
         """The policy, an action from it, and its entropy."""
         distribution = policy(self.actor, steps, following=following)
         action = distribution.rsample()
@@ -101,14 +101,14 @@ class SACLoss(MaxEntropyLoss, ActionCriticLoss):
         return values.min(0).values
 
     def _next_value(self, steps: Steps) -> Tensor:
-        _, action, entropy = self._draw(steps, following=True)
+        _, action, entropy = self._sample(steps, following=True)
         value = self._target_estimate(self._target_values(steps, action))
         return torch.addcmul(value, self.alpha, align(entropy, value))
 
     def _actor_term(self, steps: Steps) -> LossOutput:
-        distribution, action, entropy = self._draw(steps)
-        value = self._actor_estimate(self._judge(steps, action))
-        return self._improve(steps, distribution, action, entropy, value)
+        distribution, action, entropy = self._sample(steps)
+        value = self._actor_estimate(self._q_values(steps, action))
+        return self._actor_output(steps, distribution, action, entropy, value)
 
 
 class DiscreteSACLoss(SACLoss):
@@ -136,7 +136,7 @@ class DiscreteSACLoss(SACLoss):
         with torch.no_grad():
             values = self._ensemble(self.critic(steps.critic_observation()), steps.shape)
         distribution, value = self._expectation(steps, values)
-        return self._improve(steps, distribution, None, distribution.entropy(), value)
+        return self._actor_output(steps, distribution, None, distribution.entropy(), value)
 
 
 class REDQLoss(SACLoss):
@@ -176,6 +176,6 @@ class TQCLoss(SACLoss):
     def _actor_estimate(self, values: Tensor) -> Tensor:
         return values.mean((0, -1))
 
-    def _regress(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
+    def _critic_output(self, steps: Steps, values: Tensor, target: Tensor) -> LossOutput:
         loss = quantile_loss(values, target.expand(len(values), *target.shape)).mean(0)
         return self._output(steps, "critic_loss", loss, loss, q=self._actor_estimate(values.detach()))

@@ -7,7 +7,7 @@ from .discrete import Categorical, GumbelSoftmax, MultiCategorical, OneHot, Ordi
 from .distribution import Distribution
 from .encoders import ConvNet, ImpalaResNet, MultiInput
 from .memory import GRU, LSTM, Memory, Transformer
-from .mlp import MLP, QHead, SimBa, init_orthogonal
+from .mlp import MLP, EnsembleLinear, QHead, Residual, SimBa, init_orthogonal
 from .noise import GSDE, ConsistentDropout, NoisyLinear, resample_noise
 from .normalization import BatchRenorm, RunningMoments
 from .target import Target
@@ -30,6 +30,7 @@ __all__ = [
     "ConvNet",
     "Delta",
     "Distribution",
+    "EnsembleLinear",
     "GumbelSoftmax",
     "ImpalaResNet",
     "Memory",
@@ -41,6 +42,7 @@ __all__ = [
     "Ordinal",
     "QHead",
     "QMixer",
+    "Residual",
     "RunningMoments",
     "SimBa",
     "TanhNormal",

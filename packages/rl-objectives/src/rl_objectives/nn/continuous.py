@@ -48,7 +48,7 @@ class Normal(Distribution):
     def _noise(self, shape: Shape) -> Tensor:
         return torch.randn((*shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
 
-    def _surprise(self, z: Tensor) -> Tensor:
+    def _nll_terms(self, z: Tensor) -> Tensor:
         """Minus the log-density of each dimension at `z` deviations from `loc`, less the constant."""
         return torch.addcmul(self.scale.log(), z, z, value=0.5)
 
@@ -60,7 +60,7 @@ class Normal(Distribution):
 
     def log_prob(self, action: Tensor) -> Tensor:
         require_action_shape(action, self.loc.shape)
-        return -_LOG_ROOT_TAU * action.shape[-1] - self._surprise((action - self.loc) / self.scale).sum(-1)
+        return -_LOG_ROOT_TAU * action.shape[-1] - self._nll_terms((action - self.loc) / self.scale).sum(-1)
 
     def entropy(self) -> Tensor:
         return (self.scale.log() + (0.5 + _LOG_ROOT_TAU)).expand_as(self.loc).sum(-1)
@@ -102,7 +102,7 @@ class TanhNormal(Normal):
             raw = self._unsquash(action)
             z = (raw - self.loc) / self.scale
         # log(1 - tanh(x)^2) = 2 log 2 + 2 x - 2 log(1 + exp(2 x)), which is finite for any x.
-        cost = self._surprise(z).add(raw.sub(F.softplus(raw, beta=2), alpha=2), alpha=2)
+        cost = self._nll_terms(z).add(raw.sub(F.softplus(raw, beta=2), alpha=2), alpha=2)
         return -(_LOG_ROOT_TAU + 2 * math.log(2)) * action.shape[-1] - cost.sum(-1)
 
     def entropy(self) -> Tensor:

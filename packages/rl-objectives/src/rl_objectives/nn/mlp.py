@@ -35,7 +35,7 @@ def make_activation(activation: Activation) -> nn.Module:
 
 
 class EnsembleLinear(nn.Module):
-    """Independent linear layers: `[ensemble, rows, in]` to `[ensemble, rows, out]`."""
+    """`ensemble` independent layers: `[ensemble, rows, in_features]` to `[ensemble, rows, out_features]`."""
 
     def __init__(self, in_features: int, out_features: int, ensemble: int) -> None:
         super().__init__()
@@ -129,7 +129,7 @@ class MLP(_Stack):
 
 
 class Residual(nn.Sequential):
-    """Adds its layers' output to their input."""
+    """A `Sequential` of the layers `args`, which adds their output to their input."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
