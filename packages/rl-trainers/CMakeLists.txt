@@ -19,6 +19,10 @@ else()
   target_compile_options(_executor PRIVATE -O2)
   # These let loops vectorise, and change no result. Only explicit multiply-adds are fused.
   set(arithmetic -O3 -fno-math-errno -fno-trapping-math -fno-strict-aliasing -ffp-contract=off)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # These passes fold a clamp's constant into all that follows it, which triples the work of a vector.
+    list(APPEND arithmetic -fno-thread-jumps -fno-tree-pre)
+  endif()
   set(avx2 -mavx2 -mfma)
   set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
 endif()

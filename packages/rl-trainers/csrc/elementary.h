@@ -31,10 +31,8 @@ inline float polynomial(float x, float constant, Rest... rest) {
   return multiply_add(polynomial(x, rest...), x, constant);
 }
 
-inline float clamped(float x, float low, float high) {
-  x = low > x ? low : x;
-  return high < x ? high : x;
-}
+inline float at_most(float x, float high) { return high < x ? high : x; }
+inline float clamped(float x, float low, float high) { return at_most(low > x ? low : x, high); }
 
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 // Adding this rounds to a whole number, and leaves that number in the low bits.
@@ -70,10 +68,10 @@ inline float expm1_of(float x) {
 
 inline float tanh_of(float given) {
   // A minimax fit of tanh(x) / x up to 9.2, where tanh rounds to 1. From there to 10 the fit exceeds 1.
-  const float x = clamped(given, -10.f, 10.f), square = x * x;
+  const float x = at_most(fabsf(given), 10.f), square = x * x;
   const float above = polynomial(square, 1.f, 0.133709893f, 0.00348356133f, 2.0407193e-05f, 1.3067913e-08f);
   const float below = polynomial(square, 1.f, 0.467043072f, 0.0258315001f, 0.000326579146f, 7.6606517e-07f);
-  return clamped(x * above / below, -1.f, 1.f);
+  return copysignf(at_most(x * above / below, 1.f), given);
 }
 
 inline float log_of(float x) {

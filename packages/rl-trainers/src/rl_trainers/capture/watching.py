@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ class Watch:
             found += id(module), type(module), any(map(attributes.get, _HOOKS))
             foreign = not is_ours(type(module))
             for name in attributes.keys() - _OF_EVERY_MODULE:
-                if name[0] != "_" or (foreign and name != "_fast_path"):
+                cached = type(getattr(type(module), name, None)) is cached_property
+                if not cached and (name[0] != "_" or (foreign and name != "_fast_path")):
                     found += name, _setting(attributes[name])
             found += map(tensor_state, (*module._parameters.values(), *module._buffers.values()))
             pending += module._modules.values()
