@@ -97,6 +97,7 @@ nav:
           - Tools and envs: language-tools.md
           - Coming from TRL: coming-from-trl.md
       - Scale up:
+          - Make training fast: capture.md
           - GPUs: gpu.md
           - Clusters: clusters.md
       - Envs and collection:

@@ -16,7 +16,7 @@ BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
 BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth", "curves")
-BENCHMARKS += ("tool_turns",)
+BENCHMARKS += ("tool_turns", "capture")
 # Peers in environments of their own: the benchmarks that use each, and what it holds. AgileRL pins an older
 # tensordict than ours. The others bring JAX and MKL, and RLtools needs a C++ compiler.
 APART = {
@@ -69,10 +69,10 @@ def parity(session: nox.Session) -> None:
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
-    """The replay buffer's tests under AddressSanitizer and UBSan. Needs g++ on Linux."""
-    build = ["-Ccmake.define.RL_BUFFERS_SANITIZE=ON", "-Cinstall.strip=false"]
+    """The tests of the replay buffer and the executor under AddressSanitizer and UBSan. Needs g++ on Linux."""
+    build = [f"-Ccmake.define.RL_{name}_SANITIZE=ON" for name in ("BUFFERS", "TRAINERS")]
     needs = nox.project.dependency_groups(PROJECT, "test")
-    session.install("-c", "constraints.txt", *build, "./packages/rl-buffers[hdf5,zstd]", *needs)
+    session.install("-c", "constraints.txt", *build, "-Cinstall.strip=false", ".[hdf5,zstd]", *needs)
     # Python is not built with the sanitizer, so its runtime has to be loaded first.
     runtimes = [
         str(session.run("g++", f"-print-file-name={name}", external=True, silent=True)).strip()
@@ -80,7 +80,9 @@ def sanitize(session: nox.Session) -> None:
     ]
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
     topics = ("core", "units", "samplers", "data", "saves", "mix", "search", "model", "direct")
-    session.run("pytest", "--capture=sys", *(f"{BUFFERS}/test_buffer_{each}.py" for each in topics), env=env)
+    files = [f"{BUFFERS}/test_buffer_{each}.py" for each in topics]
+    files += [f"{TRAINERS}/capture/test_{each}.py" for each in ("executor", "captured")]
+    session.run("pytest", "--capture=sys", *files, env=env)
 
 
 @nox.session

@@ -41,6 +41,8 @@ def wheel_errors(wheel: Path, tracked: set[str]) -> list[str]:
     wanted |= {f"{name.partition('/')[0]}/py.typed" for name in wanted} | {"LICENSE"}
     if "rl_buffers/py.typed" in wanted:
         wanted.add("rl_buffers/_core")
+    if "rl_trainers/py.typed" in wanted:
+        wanted.add("rl_trainers/capture/_executor")
     return _differences(wheel, held, wanted)
 
 

@@ -38,6 +38,10 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install "cibuildwheel==4.*"
       - run: cibuildwheel --config-file pyproject.toml --output-dir dist/rl-buffers packages/rl-buffers
+      # Its siblings are on no index, so its wheel cannot be tried alone. The bundle's test covers its code.
+      - run: cibuildwheel --config-file pyproject.toml --output-dir dist/rl-trainers packages/rl-trainers
+        env:
+          CIBW_TEST_SKIP: "*"
       - run: cibuildwheel --config-file pyproject.toml --output-dir dist/rl-layers .
       - uses: actions/upload-artifact@v5
         with:

@@ -1,7 +1,7 @@
 # Tuned settings. Every entry that names the algorithm and matches the env applies, later ones winning.
 - algorithms: [ppo]
   envs: [CartPole-v1, native/CartPole-v1]
-  settings: {rollout_steps: 64, epochs: 4, lr: 1.0e-3, lr_decay_steps: 100000, gamma: 0.98, gae_lambda: 0.9, entropy_coef: 0}
+  settings: {rollout_steps: 32, epochs: 8, lr: 2.0e-3, lr_decay_steps: 60000, lr_floor: 0.02, gamma: 0.995, gae_lambda: 0.9, entropy_coef: 0}
 
 - algorithms: [ppo]
   envs: [Hopper-v5, Walker2d-v5, HalfCheetah-v5]

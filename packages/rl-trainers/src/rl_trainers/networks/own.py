@@ -18,7 +18,7 @@ class OwnNetwork(nn.Module):
 
     def __init__(self, name: str, spec: Spec, options: Mapping[str, Any]) -> None:
         super().__init__()
-        self._made_by = f"the encoder {name.rpartition(':')[2]}"
+        self._made_by = name.rpartition(":")[2]
         factory, spec = plugins.load(name), spec.to(torch.device("cpu"))
         example = spec.zero((2,))
         try:
