@@ -69,7 +69,7 @@ def parity(session: nox.Session) -> None:
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
-    """The tests of the replay buffer and the executor under AddressSanitizer and UBSan. Needs g++ on Linux."""
+    """The replay buffer and the executor under AddressSanitizer and UBSan. Needs g++ on Linux."""
     build = [f"-Ccmake.define.RL_{name}_SANITIZE=ON" for name in ("BUFFERS", "TRAINERS")]
     needs = nox.project.dependency_groups(PROJECT, "test")
     session.install("-c", "constraints.txt", *build, "-Cinstall.strip=false", ".[hdf5,zstd]", *needs)

@@ -12,7 +12,6 @@ import resource
 import statistics
 import sys
 import tempfile
-
 from pathlib import Path
 
 import torch
@@ -39,7 +38,8 @@ CASES = {
     "alphazero": {"env": "native/TicTacToe", "simulations": 2, "num_envs": 4, "rollout_steps": 1},
 }
 LONG_RUNS = {
-    "ppo, 256 envs": CARTPOLE | {"algorithm": "ppo", "num_envs": 256, "minibatch_size": 2048, "steps": 200_000},
+    "ppo, 256 envs": CARTPOLE
+    | {"algorithm": "ppo", "num_envs": 256, "minibatch_size": 2048, "steps": 200_000},
     "sac, 256x256": PENDULUM | {"algorithm": "sac", "hidden": [256, 256], "steps": 1500},
     "dreamer": PENDULUM | {"algorithm": "dreamer", **REPLAY, "steps": 300},
 }
@@ -81,7 +81,9 @@ def speeds(names: list[str]) -> bool:
         for name in names:
             settings = {k: v.format(**places) if type(v) is str else v for k, v in CASES[name].items()}
             (plain, _), (captured, ready) = (update_seconds(name, settings, eager) for eager in (True, False))
-            cells = f"{plain * 1e6:,.0f} | {captured * 1e6:,.0f} | {plain / captured:.1f}x | {max(ready, 0):.2f}"
+            cells = (
+                f"{plain * 1e6:,.0f} | {captured * 1e6:,.0f} | {plain / captured:.1f}x | {max(ready, 0):.2f}"
+            )
             print(f"| {name} | {cells} |", flush=True)
             met &= plain / captured >= SPEED_UP and ready <= READY_SECONDS
     return met
@@ -101,7 +103,10 @@ def memory() -> bool:
         for name, settings in LONG_RUNS.items():
             changes = {"eager": True}, {}, {"steps": 5 * settings["steps"]}
             plain, captured, longer = (pool.apply(peak_megabytes, [settings | each]) for each in changes)
-            print(f"| {name} | {plain:.0f} | {captured:.0f} | {captured / plain:.2f}x | {longer:.0f} |", flush=True)
+            print(
+                f"| {name} | {plain:.0f} | {captured:.0f} | {captured / plain:.2f}x | {longer:.0f} |",
+                flush=True,
+            )
             met &= max(captured, longer) <= MEMORY * plain
     return met
 

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from rl_trainers import Captured, Optimizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:This function runs in plain torch")
+
 
 class Learner:
     def __init__(self, optimizer):
@@ -207,3 +209,35 @@ def test_the_function_s_own_error_reaches_the_caller_and_changes_nothing_twice()
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         Captured(function)(torch.ones(2, 3))
     assert total == 1
+
+
+def test_a_variable_that_the_function_names_may_change():
+    factor, offset = 1.0, torch.zeros(())
+    step = Captured(lambda x: x * factor + offset)
+    results = []
+    for number in range(9):
+        factor = 2.0 if number == 4 else factor
+        offset = torch.ones(()) if number == 7 else offset
+        results.append(step(torch.ones(())).item())
+    assert (results, step.reason) == ([1, 1, 1, 1, 2, 2, 2, 3, 3], None)
+
+
+def test_it_follows_the_caller_s_modes():
+    model = nn.Linear(3, 2)
+
+    def act(x):
+        return model(x.T.reshape(-1, 3)).softmax(-1).multinomial(1) * 0 + model(x).sum()
+
+    step = Captured(act)
+    for mode in (torch.inference_mode(), torch.no_grad(), torch.autocast("cpu")):
+        for x in torch.randn(3, 4, 3):
+            with mode:
+                assert_close(step(x), act(x))
+    assert step.reason is None
+
+
+def test_falling_back_warns_once():
+    step = Captured(lambda x: x.item())
+    with pytest.warns(UserWarning, match="runs in plain torch: Python reads") as caught:
+        assert [step(torch.ones(())) for _ in range(3)] == [1, 1, 1]
+    assert len(caught) == 1

@@ -2,7 +2,6 @@
 
 import json
 
-
 import pytest
 import torch
 from test_algorithm_features import logged, weights
@@ -13,29 +12,50 @@ from rl_trainers.config.registry import ALGORITHMS
 from rl_trainers.offline import record
 
 CARTPOLE, PENDULUM, TEAM = "native/CartPole-v1", "native/Pendulum-v1", "probe/TeamCue"
-SMALL = {"hidden": [8], "num_envs": 4, "rollout_steps": 4, "steps": 96, "log_every": 32, "lr_decay_steps": 150}
+SMALL = {
+    "hidden": [8],
+    "num_envs": 4,
+    "rollout_steps": 4,
+    "steps": 96,
+    "log_every": 32,
+    "lr_decay_steps": 150,
+}
 REPLAY = {"warmup_steps": 12, "batch_size": 16, "updates_per_step": 0.125, "buffer_size": 64}
 EPOCHS = {"epochs": 2, "minibatch_size": 8}
 OFFLINE = {"env": PENDULUM, "dataset": "dataset", "steps": 8, "log_every": 4, "batch_size": 16}
 TRANSFORMER = {"memory_size": 8, "sequence_length": 2, "memory_layers": 1}
-DREAMER = {"memory_size": 8, "groups": 2, "classes": 4, "bins": 9, "sequence_length": 4, "dreams": 8, "horizon": 2}
+DREAMER = {
+    "memory_size": 8,
+    "groups": 2,
+    "classes": 4,
+    "bins": 9,
+    "sequence_length": 4,
+    "dreams": 8,
+    "horizon": 2,
+}
 RUNS = {
     "ppo": {"env": "CartPole-v1", **EPOCHS},
     "a2c": {"env": "native/Acrobot-v1"},
     "impala": {"env": "native/MountainCarContinuous-v0", "workers": 0, "sync": True},
-    **{name: {"env": CARTPOLE, "epsilon_steps": 50, **REPLAY} for name in ("dqn", "c51", "qr-dqn", "rainbow")},
+    **{
+        name: {"env": CARTPOLE, "epsilon_steps": 50, **REPLAY} for name in ("dqn", "c51", "qr-dqn", "rainbow")
+    },
     **{name: {"env": PENDULUM, **REPLAY} for name in ("ddpg", "td3", "crossq", "tqc")},
     "sac": {"env": "Pendulum-v1", **REPLAY, "rollout_steps": 1, "prioritized": True},
     "redq": {"env": PENDULUM, **REPLAY, "policy_delay": 3},
     "dreamer": {"env": PENDULUM, **REPLAY, **DREAMER},
     **dict.fromkeys(["bc", "cql", "iql", "td3-bc"], OFFLINE),
     "decision-transformer": OFFLINE | TRANSFORMER,
-    "online-decision-transformer": OFFLINE | TRANSFORMER | {"offline_steps": 4, "steps": 20, "buffer_size": 64},
+    "online-decision-transformer": OFFLINE
+    | TRANSFORMER
+    | {"offline_steps": 4, "steps": 20, "buffer_size": 64},
     "fqe": OFFLINE | {"policy": "run"},
     "gail": {"env": PENDULUM, "dataset": "dataset", "discriminator_steps": 2, **EPOCHS},
     **{name: {"env": CARTPOLE, **REPLAY} for name in ("neural-ucb", "neural-ts")},
     **{name: {"env": TEAM, **EPOCHS} for name in ("ippo", "mappo")},
-    **{name: {"env": TEAM, **REPLAY} for name in ("iddpg", "maddpg", "matd3", "masac", "idqn", "vdn", "qmix")},
+    **{
+        name: {"env": TEAM, **REPLAY} for name in ("iddpg", "maddpg", "matd3", "masac", "idqn", "vdn", "qmix")
+    },
     "alphazero": {"env": "native/TicTacToe", "simulations": 2, **REPLAY},
 }
 SCHEDULES = {"lr": {0: 0.003, 96: 0.001}, "gamma": {0: 0.8, 96: 0.95}, "max_grad_norm": {0: 0.1, 96: 5}}
@@ -54,7 +74,9 @@ def parts(trainer):
 def assert_same_run(ours, theirs):
     assert_close(weights(ours), weights(theirs), atol=2e-4, rtol=1e-3)
     for row, expected in zip(logged(ours), logged(theirs), strict=True):
-        numbers, wanted = ({name: float(value) for name, value in each.items() if value} for each in (row, expected))
+        numbers, wanted = (
+            {name: float(value) for name, value in each.items() if value} for each in (row, expected)
+        )
         assert numbers == pytest.approx(wanted, rel=1e-3, abs=1e-3)
 
 
@@ -67,12 +89,16 @@ def recorded(tmp_path_factory):
 
 
 def test_the_runs_here_cover_every_algorithm_whose_shapes_are_fixed():
-    assert RUNS.keys() == {name for name, entry in ALGORITHMS.items() if entry.actions != "text"} - {"reinforce"}
+    assert RUNS.keys() == {name for name, entry in ALGORITHMS.items() if entry.actions != "text"} - {
+        "reinforce"
+    }
 
 
 @pytest.mark.parametrize("algorithm", RUNS)
 def test_a_captured_run_with_schedules_equals_the_eager_one(algorithm, recorded, tmp_path):
-    files = {name: recorded[value] for name, value in RUNS[algorithm].items() if name in ("dataset", "policy")}
+    files = {
+        name: recorded[value] for name, value in RUNS[algorithm].items() if name in ("dataset", "policy")
+    }
     captured, eager = (
         create(algorithm, tmp_path / str(eager), eager=eager, schedules=SCHEDULES, **files).run(quiet=True)
         for eager in (False, True)
@@ -80,7 +106,9 @@ def test_a_captured_run_with_schedules_equals_the_eager_one(algorithm, recorded,
     assert captured.algorithm.updates >= 5
     assert_same_run(captured, eager)
     assert parts(eager)["update"] == "eager is set"
-    outcomes = {outcome for part, outcome in parts(captured).items() if (algorithm, part) != ("alphazero", "acting")}
+    outcomes = {
+        outcome for part, outcome in parts(captured).items() if (algorithm, part) != ("alphazero", "acting")
+    }
     assert outcomes == {"captured"}
 
 
@@ -88,20 +116,48 @@ def test_a_captured_run_with_schedules_equals_the_eager_one(algorithm, recorded,
     ("algorithm", "settings"),
     [
         *(("a2c", {"activation": name}) for name in ("elu", "gelu", "silu", "mish", "leaky_relu")),
-        *(("ppo", {"memory": name, "memory_size": 8, "sequence_length": 2}) for name in ("lstm", "gru", "transformer")),
+        *(
+            ("ppo", {"memory": name, "memory_size": 8, "sequence_length": 2})
+            for name in ("lstm", "gru", "transformer")
+        ),
         *(("a2c", {"encoder": name, "latent_size": 8}) for name in ("mlp", "simba")),
-        *(("a2c", {"env": "native/Catch", "images": name, "channels": [4], "image_features": 8}) for name in ("conv", "impala")),
+        *(
+            ("a2c", {"env": "native/Catch", "images": name, "channels": [4], "image_features": 8})
+            for name in ("conv", "impala")
+        ),
         *(("ppo", {"optimizer": name}) for name in ("adamw", "sgd", "rmsprop", "lion", "adafactor")),
         ("ppo", {"accumulate": 3, "kl_target": 0.01, "curiosity": 0.1}),
-        ("ppo", {"schedules": {"epochs": {0: 1, 96: 3}, "clip": {0: 0.01, 96: 0.3}, "entropy_coef": {16: 0, 96: 1}}}),
-        ("td3", {"schedules": {"policy_delay": {0: 1, 96: 3}, "tau": {0: 0.9, 96: 0.1}, "noise_scale": {0: 1, 96: 0}}}),
-        ("dqn", {"env": "probe/Cue", "env_options": {"masked": True, "action": "multi-discrete"}, "n_step": 2}),
+        (
+            "ppo",
+            {
+                "schedules": {
+                    "epochs": {0: 1, 96: 3},
+                    "clip": {0: 0.01, 96: 0.3},
+                    "entropy_coef": {16: 0, 96: 1},
+                }
+            },
+        ),
+        (
+            "td3",
+            {
+                "schedules": {
+                    "policy_delay": {0: 1, 96: 3},
+                    "tau": {0: 0.9, 96: 0.1},
+                    "noise_scale": {0: 1, 96: 0},
+                }
+            },
+        ),
+        (
+            "dqn",
+            {"env": "probe/Cue", "env_options": {"masked": True, "action": "multi-discrete"}, "n_step": 2},
+        ),
     ],
     ids=str,
 )
 def test_each_kind_of_network_optimizer_and_schedule_is_captured(algorithm, settings, tmp_path):
     captured, eager = (
-        create(algorithm, tmp_path / str(eager), eager=eager, **settings).run(quiet=True) for eager in (False, True)
+        create(algorithm, tmp_path / str(eager), eager=eager, **settings).run(quiet=True)
+        for eager in (False, True)
     )
     assert set(parts(captured).values()) == {"captured"}
     assert_same_run(captured, eager)
@@ -113,7 +169,11 @@ def test_each_kind_of_network_optimizer_and_schedule_is_captured(algorithm, sett
         ("a2c", {}, "Captured: update, rollout."),
         ("ppo", {}, "Captured: update, acting."),
         ("a2c", {"eager": True}, "Not captured: update, acting, rollout (eager is set)."),
-        ("reinforce", {"env": CARTPOLE}, "Captured: rollout. Not captured: update (its batches vary in shape)."),
+        (
+            "reinforce",
+            {"env": CARTPOLE},
+            "Captured: rollout. Not captured: update (its batches vary in shape).",
+        ),
     ],
 )
 def test_a_run_says_once_what_was_captured(algorithm, settings, line, tmp_path, capsys):
@@ -159,18 +219,21 @@ class Heavy(Pendulum):
 @pytest.mark.parametrize("opts_in", [False, True])
 @pytest.mark.parametrize("name", ["Shaped", "Encoder", "Heavy"])
 def test_a_user_s_code_is_captured_once_it_opts_in(name, opts_in, tmp_path):
-    (file := tmp_path / "own.py").write_text(OWN.format(opts_in=opts_in))
+    (file := tmp_path / f"own_{name}_{opts_in}.py").write_text(OWN.format(opts_in=opts_in))
     algorithm = f"{file}:Shaped" if name == "Shaped" else "a2c"
     settings = {"env": f"{file}:Heavy" if name == "Heavy" else PENDULUM, "steps": 192}
     settings |= {"encoder": f"{file}:Encoder"} if name == "Encoder" else {}
     default, eager = (
-        create(algorithm, tmp_path / str(eager), eager=eager, **settings).run(quiet=True) for eager in (False, True)
+        create(algorithm, tmp_path / str(eager), eager=eager, **settings).run(quiet=True)
+        for eager in (False, True)
     )
     assert_same_run(default, eager)
     if name == "Heavy":
         assert parts(default) == {"update": "captured", "rollout" if opts_in else "acting": "captured"}
     else:
-        assert parts(default)["update"] == ("captured" if opts_in else f"{name} has not opted in with `capturable = True`")
+        assert set(parts(default).values()) == {
+            "captured" if opts_in else f"{name} has not opted in with `capturable = True`"
+        }
 
 
 def frozen(trainer):
@@ -190,12 +253,15 @@ def restored(trainer):
 
 
 @pytest.mark.parametrize(
-    "change", [frozen, hooked, own_reward, restored, lambda trainer: setattr(trainer.algorithm.loss, "clip", 1e-3)]
+    "change",
+    [frozen, hooked, own_reward, restored, lambda trainer: setattr(trainer.algorithm.loss, "clip", 1e-3)],
 )
 def test_a_callback_sees_each_step_and_its_changes_take_effect(change, tmp_path):
     class Meddler(list, Callback):
         def on_start(self, trainer):
-            trainer.first = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, trainer.algorithm.snapshot())
+            trainer.first = torch.utils._pytree.tree_map_only(
+                torch.Tensor, torch.clone, trainer.algorithm.snapshot()
+            )
 
         def on_update(self, trainer, batch, metrics):
             self.append((batch, metrics, trainer.algorithm.updates, weights(trainer)))

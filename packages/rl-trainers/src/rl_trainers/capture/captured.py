@@ -1,6 +1,7 @@
 """A function that is recorded when first called, and from then on runs as its recording."""
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
@@ -12,7 +13,7 @@ from . import trees
 from .recording import Mode, Recording
 from .tape import Uncapturable
 from .varying import active
-from .watching import Watch, tensor_state
+from .watching import Watch, surroundings, tensor_state
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_RECORDINGS = 16
@@ -165,7 +166,8 @@ class Capture:
                 raise Uncapturable(
                     "it does not do the same in each call: Python or NumPy holds changing state"
                 )
-        recording.build(self._given.tensors if active.recorder is None else None)
+        with torch.inference_mode(False):  # Its own tensors must also serve outside that mode.
+            recording.build(self._given.tensors if active.recorder is None else None)
         self._keep(recording, earlier)
         return recording
 
@@ -212,10 +214,11 @@ class Captured:
     The function takes and returns tensors and plain values, also in tuples, lists, dicts and TensorDicts. It
     may run modules, draw random numbers, call `backward` and step optimizers. Its results carry no gradient.
     On a CPU the recording runs on the executor, and on a GPU as a CUDA graph. What cannot be recorded, such
-    as `.item()`, makes the function run in plain torch.
+    as `.item()`, makes the function run in plain torch, with a warning.
 
     Python in the function runs only while it is recorded, so keep counters, printing and learning-rate
-    schedulers outside it. A change to a module that it runs is noticed, and recorded anew.
+    schedulers outside it. A change to a module that it runs, or to a variable that it names, is noticed and
+    recorded anew.
 
     Args:
         function: The step to speed up.
@@ -223,7 +226,13 @@ class Captured:
     """
 
     def __init__(self, function: Callable[..., Any], *, device: torch.device | str = "cpu") -> None:
-        self._capture = Capture(lambda arguments, options: function(*arguments, **options), device)
+        kind = torch.device(device).type
+        self._function = function
+        self._capture = Capture(
+            lambda arguments, options: function(*arguments, **options),
+            device,
+            phase=lambda: torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        )
         self._recordings: list[Recording] = []
         self._tensors: list[Tensor | None] = []
         self._state: list[Any] = []
@@ -236,6 +245,8 @@ class Captured:
         if self._recordings and self._present_state() != self._state:
             capture.forget()
         result = capture(arguments, options)
+        if capture.reason is not None:
+            warnings.warn(f"This function runs in plain torch: {capture.reason}.", stacklevel=2)
         if capture._recordings is not self._recordings:
             self._recordings = capture._recordings
             memories = [memory for each in self._recordings for memory in each.tape.memories]
@@ -244,7 +255,7 @@ class Captured:
         return result
 
     def _present_state(self) -> list[Any]:
-        return [self._capture._watch.state(), *map(tensor_state, self._tensors)]
+        return [self._capture._watch.state(), surroundings(self._function), *map(tensor_state, self._tensors)]
 
     @property
     def reason(self) -> str | None:

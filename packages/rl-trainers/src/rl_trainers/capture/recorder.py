@@ -300,6 +300,8 @@ def _nature(function: Any) -> tuple[str, list[tuple[int, str]]]:
     packet, tags = function.overloadpacket, function.tags
     if function.namespace == "profiler" or packet in _OF_TYPES:
         kind = "ignored"
+    elif function.has_kernel_for_dispatch_key(_COMPOSITE) and not function.has_kernel_for_dispatch_key(_CPU):
+        kind = "composite"
     elif packet is aten.lift_fresh:
         kind = "constant"
     elif packet is aten.index:
@@ -315,6 +317,7 @@ def _nature(function: Any) -> tuple[str, list[tuple[int, str]]]:
 
 
 _UNMARKED_WRITES = ("running_mean", "running_var")
+_COMPOSITE, _CPU = torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.CPU
 _OF_TYPES = (aten.promote_types, aten.result_type, aten.can_cast, aten.is_same_size)
 _REPLACING = (aten.set_, aten.resize_, aten.resize_as_)
 _UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
@@ -373,4 +376,7 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, _: Any, arguments: tuple = (), options: Any = None) -> Any:
         if self._recorder.paused:
             return function(*arguments, **(options or {}))
+        if _nature(function)[0] == "composite":  # Only under `inference_mode` do these arrive whole.
+            with self:
+                return function.decompose(*arguments, **(options or {}))
         return self._recorder.operate(function, arguments, options or {})

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from threading import get_ident
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -57,7 +59,7 @@ class Watch:
         try:
             for root in self._roots:
                 self._add(root)
-            with torch_modules.register_module_forward_pre_hook(self._notice):
+            with torch_modules.register_module_forward_pre_hook(partial(self._notice, get_ident())):
                 yield
         finally:
             self._depth = 0
@@ -80,7 +82,9 @@ class Watch:
             attributes.clear()
             attributes.update(before)
 
-    def _notice(self, module: nn.Module, _: Any) -> None:
+    def _notice(self, thread: int, module: nn.Module, _: Any) -> None:
+        if get_ident() != thread:
+            return
         if any(map(vars(module).get, _HOOKS)):
             raise Uncapturable(f"a {type(module).__name__} has a hook")
         if id(module) not in self._before:
@@ -91,6 +95,15 @@ class Watch:
         for module in root.modules():
             if id(module) not in self._before:
                 self._before[id(module)] = f"{type(module).__name__}.", vars(module), dict(vars(module))
+
+
+def surroundings(function: Any) -> list[Any]:
+    """The state of the variables that a function reads from outside, and of a method's attributes."""
+    code, names = getattr(function, "__code__", None), getattr(function, "__globals__", {})
+    values = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    values += [names[name] for name in (code.co_names if code else ()) if name in names]
+    values += getattr(getattr(function, "__self__", None), "__dict__", {}).values()
+    return [_setting(value) for value in values if not isinstance(value, ModuleType)]
 
 
 def tensor_state(tensor: Tensor | None) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 from tensordict import TensorDict
 from torch import nn
 
-from rl_collectors import Explorer
 from rl_envs import Env, TensorEnv
 
 from ..capture.captured import Capture
@@ -27,18 +26,15 @@ def captured_acting(
     config, policy, fast_path = agent.config, agent.behaviour, agent._fast_path
     if fast_path is None:
         return make_env, policy
-    if reason := fast_path.obstacle(policy):
-        fast_path.elsewhere["acting"] = reason
+    if fast_path.obstacle is not None:
+        fast_path.elsewhere["acting"] = fast_path.obstacle
         return make_env, policy
-    for module in policy.modules():
-        if isinstance(module, Explorer):
-            module.make_capturable(config.device)
     if config.workers:
-        reason = fast_path.switched_off()
+        reason = fast_path.why_not("acting")
         fast_path.elsewhere["acting"] = reason or "captured"
         make_capture: MakeCapture = partial(_in_worker, config.device, reason)
     else:
-        make_capture = partial(fast_path.capture, module=policy, reuse=reuse)
+        make_capture = partial(fast_path.capture, reuse=reuse)
     if config._env_on == config.device:
         make_env = partial(_scanning_env, make_env, make_capture)
     return make_env, _CapturedPolicy(policy, make_capture)

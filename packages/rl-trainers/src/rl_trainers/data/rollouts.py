@@ -47,7 +47,7 @@ class Rollouts:
         self._inspect: Any = self._inspected
         self._reuse = vars(type(self)).get("_keeps_no_rollout", False)
         if (fast_path := agent._fast_path) is not None and not episodes:
-            self._inspect = fast_path.capture("", self._inspect, self._sums, reuse=True)
+            self._inspect = fast_path.capture("", self._inspect, reuse=True)
             if config.normalize_observations or config.curiosity:
                 self._observe = fast_path.capture("", self._observe, reuse=True)
         make_env = agent.task.maker(config.num_envs // workers)
