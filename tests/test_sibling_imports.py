@@ -24,14 +24,6 @@ ENV_METHODS = {
     "_detach",
     "_close",
 }
-# Private names that a package still takes. The lists only shrink.
-KNOWN = {
-    "rl_trainers": {
-        "._inner_specs",
-        "rl_objectives.nn.mlp.EnsembleLinear",
-        "rl_objectives.nn.mlp.Residual",
-    },
-}
 
 
 @cache
@@ -105,7 +97,7 @@ def private_uses(package):
 
 @pytest.mark.parametrize("package", SOURCES)
 def test_a_package_uses_only_public_names_of_its_siblings(package):
-    assert sorted(private_uses(package) - KNOWN.get(package, set())) == []
+    assert sorted(private_uses(package)) == []
 
 
 def imported_modules(file):

@@ -233,7 +233,6 @@ class Captured:
             device,
             phase=lambda: torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         )
-        self._recordings: list[Recording] = []
         self._tensors: list[Tensor | None] = []
         self._state: list[Any] = []
 
@@ -242,14 +241,13 @@ class Captured:
         capture = self._capture
         if capture.reason is not None or active.recorder is not None:
             return capture.function(arguments, options)
-        if self._recordings and self._present_state() != self._state:
+        if capture._recordings and self._present_state() != self._state:
             capture.forget()
         result = capture(arguments, options)
         if capture.reason is not None:
             warnings.warn(f"This function runs in plain torch: {capture.reason}.", stacklevel=2)
-        if capture._recordings is not self._recordings:
-            self._recordings = capture._recordings
-            memories = [memory for each in self._recordings for memory in each.tape.memories]
+        if capture._misses:  # It has just recorded, and so the function's Python has run.
+            memories = [memory for each in capture._recordings for memory in each.tape.memories]
             self._tensors = [memory.tensor for memory in memories if memory.kind == "lasting"]
             self._state = self._present_state()
         return result

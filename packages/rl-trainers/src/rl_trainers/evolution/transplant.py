@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_objectives.nn import Transformer
-from rl_objectives.nn.mlp import EnsembleLinear, Residual
+from rl_objectives.nn import EnsembleLinear, Residual, Transformer
 
 from ..core.algorithm import Algorithm
 from ..networks.widths import Joined, common_units

@@ -32,9 +32,8 @@ def play(agent: Agent, policy: nn.Module) -> tuple[Env, TensorDict]:
 
 def _show_screens(env: Env) -> None:
     """Builds the chain of transforms again, with one more that sees the screens before they are touched."""
-    chain = env.transforms
+    chain = env.remove_transforms()
     place = max(place for place, step in enumerate(chain) if isinstance(step, Grayscale))
-    env.transforms, env._inner_specs, env.specs = [], [], env.simulator_specs
     env.append(*chain[:place], FrameStack(2, out=SCREENS), *chain[place:])
 
 

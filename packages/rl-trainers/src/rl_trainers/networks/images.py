@@ -6,8 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from rl_objectives.nn import ConvNet, ImpalaResNet
-from rl_objectives.nn.mlp import Residual
+from rl_objectives.nn import ConvNet, ImpalaResNet, Residual
 
 from ..errors import RunError
 from .widths import Joined
