@@ -61,17 +61,18 @@ class PQN(Agent):
 
     def update(self, rollout):
         outcome, config = rollout["next"], self.config
+        reward, metrics = self.reward(rollout)
         with torch.no_grad():
             best = self.values(outcome["observation"]).amax(-1)
             ends = outcome["terminated"], outcome["truncated"]
-            target = td_lambda(outcome["reward"], best, *ends, gamma=config.gamma, lmbda=config.q_lambda)
+            target = td_lambda(reward, best, *ends, gamma=config.gamma, lmbda=config.q_lambda)
         steps = rollout.select("observation", "action").set("target", target).reshape(-1)
         for _ in range(4):
             for batch in steps[torch.randperm(len(steps))].chunk(2):
                 value = self.values(batch["observation"]).gather(1, batch["action"][:, None])[:, 0]
                 loss = (value - batch["target"]).square().mean()
                 self.optimizer.step(loss)
-                yield {"loss": loss.detach()}
+                yield metrics | {"loss": loss.detach()}
 
 
 if __name__ == "__main__":

@@ -156,6 +156,7 @@ SCRIPTS = {
     "ppo_by_hand.py": 150,
     "dqn_with_buffer.py": 150,
     "pqn.py": 100,
+    "munchausen.py": 100,
     "own_env.py": 0.5,
     "torchrl_collector.py": 60,
 }

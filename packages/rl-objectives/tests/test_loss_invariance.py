@@ -158,6 +158,20 @@ def test_terms_add_up_and_train_only_their_own_network(name):
         assert all(parameter.grad is None for parameter in other.parameters())
 
 
+@pytest.mark.parametrize("term", ["actor_loss", "critic_loss"])
+@pytest.mark.parametrize("name", TWO_TERMS)
+def test_an_overridden_term_is_part_of_the_whole_loss(name, term):
+    loss, batch = make_case(name)
+
+    def raised(self, batch):
+        output = getattr(CASES[name][0], term)(self, batch)
+        return dataclasses.replace(output, loss=output.loss + 7)
+
+    loss.__class__ = type("Own", (type(loss),), {term: raised})
+    torch.manual_seed(1)
+    assert_close(loss(batch).loss, result(name)[0] + 7)
+
+
 @pytest.mark.parametrize("name", [name for name in TWO_TERMS if name in OFF_POLICY])
 def test_the_critics_features_are_trained_only_by_its_own_term(name):
     keys = Keys(critic_observation="features", next_critic_observation=("next", "features"))

@@ -10,8 +10,8 @@ from tensordict import TensorDict
 import rl_envs
 import rl_trainers
 from rl_objectives.nn import BatchRenorm
+from rl_trainers.algorithms.online.dqn import DQN
 from rl_trainers.algorithms.online.on_policy import OnPolicy
-from rl_trainers.algorithms.online.q_learning import QLearning
 from rl_trainers.networks.actions import JointActions
 
 QUICK = {
@@ -57,7 +57,7 @@ def values(agent, observation):
     features = agent.trunk(TensorDict({"observation": observation}, len(observation)))[-1]
     if isinstance(agent, OnPolicy):
         return agent.critic(features).squeeze(-1)
-    if isinstance(agent, QLearning):
+    if isinstance(agent, DQN):
         return agent.loss.action_values(agent.loss.network(features)).amax(-1)
     if isinstance(agent.actions, JointActions):
         return agent.loss.critic(features).mean((0, -1))

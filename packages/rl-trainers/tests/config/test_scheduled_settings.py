@@ -5,48 +5,64 @@ import dataclasses
 import pytest
 import torch
 from test_algorithm_features import assert_resumes_exactly, create, logged, weights
+from tiny_runs import RUNS, files, tiny  # noqa: F401
 
 from rl_trainers import RunError
-from rl_trainers.config.schedules import _AT_START
+from rl_trainers.config import settings
+from rl_trainers.config.schedules import _AT_START, _COUNTS
 
-CONTINUOUS = {"env_options": {"action": "hybrid"}, "curiosity": 0.1, "max_grad_norm": 0.1}
-REPLAY = {"prioritized": True, "n_step": 2}
-RUNS = {
-    "ppo": CONTINUOUS | {"entropy_coef": 0.1, "value_clip": 0.01, "reward_clip": 0.5, "lr_decay_steps": 99},
-    "impala": CONTINUOUS,
-    "c51": REPLAY | {"epsilon_steps": 30},
-    "td3": CONTINUOUS | REPLAY,
-    "sac": CONTINUOUS | {"target_entropy": -1.0},
-    "mappo": {"env": "probe/TwoStep", "epochs": 2, "entropy_coef": 0.1},
-}
+# Switching one of these on needs another env, or switches other settings off.
+LEFT_OFF = ("hindsight", "kl_target")
 
 
-def flat_then_higher(value):
-    """The run is built for the highest value, and has to be brought down to `value`."""
-    return {
-        0: value,
-        10**6: value,
-        10**7: value + 1 if isinstance(value, int) else (value + 1) / 2 + value * (value >= 1),
-    }
+def schedulable(trainer):
+    """Each setting that takes a schedule, with a value at which it has an effect, and a higher one."""
+    values, found = dataclasses.asdict(trainer.config), {}
+
+    def valid(name, value):
+        try:
+            config = settings.validate(trainer.name, type(trainer.config), values | {name: value}, {})
+        except RunError:
+            return False
+        return type(getattr(config, name)) is type(value)
+
+    for name, value in values.copy().items():
+        if name in _COUNTS:
+            found[name] = value, value + 1
+        elif name not in _AT_START and (value or name not in LEFT_OFF) and isinstance(value, float | None):
+            value = value if value and value != 1 else 0.5
+            if higher := [each for each in (value + 1, (value + 1) / 2) if valid(name, each)]:
+                found[name], values[name] = (value, higher[0]), value
+    return found
 
 
-@pytest.mark.parametrize("algorithm", RUNS)
-def test_every_real_setting_on_a_flat_schedule_equals_the_setting(algorithm, tmp_path):
-    run = create if algorithm != "mappo" else create_team
-    direct = run(algorithm, tmp_path / "direct", **RUNS[algorithm]).run(quiet=True)
-    values = dataclasses.asdict(direct.config)
-    names = [name for name, value in values.items() if isinstance(value, float) and name not in _AT_START]
-    names += [name for name in ("epochs", "policy_delay") if name in values]
-    schedules = {name: flat_then_higher(values[name]) for name in names if values[name] not in (0, 1.0)}
-    assert len(schedules) > 5
-    scheduled = run(algorithm, tmp_path / "scheduled", **RUNS[algorithm], schedules=schedules).run(quiet=True)
-    torch.testing.assert_close(weights(scheduled), weights(direct), atol=0, rtol=0)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_schedule_that_holds_a_value_while_learning_equals_the_setting(name, tiny):  # noqa: F811
+    trainer, more = tiny(name), {"schedules": {}}
+    found, config = schedulable(trainer), trainer.config
+    if hasattr(config, "n_step") and name != "fqe":
+        more["n_step"] = 2
+    assert "lr" in found
+    assert "gamma" in found or not hasattr(config, "gamma")
+    plain = more | {setting: value for setting, (value, _) in found.items()}
+    constant = {setting: {0: value} for setting, (value, _) in found.items()}
+    # A run is built for the highest values, so these have to move before it learns.
+    moved = {setting: {10**6: value, 10**7: higher} for setting, (value, higher) in found.items()}
+    expected = weights(tiny(name, **plain).run(quiet=True))
+    for schedules in (constant, moved):
+        scheduled = tiny(name, **plain | {"schedules": schedules}).run(quiet=True)
+        torch.testing.assert_close(weights(scheduled), expected, atol=0, rtol=0)
 
 
-def create_team(algorithm, folder, **settings):
-    from rl_trainers import Trainer
-
-    return Trainer.create(algorithm, out=folder, num_envs=4, rollout_steps=4, steps=48, **settings)
+@pytest.mark.parametrize("algorithm", ["c51", "td3", "sac"])
+def test_a_captured_run_follows_schedules_that_move_during_the_warm_up(algorithm, tmp_path):
+    values = {"gamma": 0.5, "tau": 0.2, "lr": 0.01, "updates_per_step": 0.25}
+    more = {"env": "CartPole-v1", "n_step": 3, "warmup_steps": 32, "steps": 64}
+    schedules = {name: {0: 0.99, 16: value} for name, value in values.items()}
+    plain = create(algorithm, tmp_path / "plain", **more | values).run(quiet=True)
+    scheduled = create(algorithm, tmp_path / "scheduled", **more, schedules=schedules).run(quiet=True)
+    # A recording takes a scheduled number as a float32 tensor, and so rounds differently.
+    torch.testing.assert_close(weights(scheduled), weights(plain), atol=1e-5, rtol=0)
 
 
 def test_values_are_joined_by_straight_lines_and_logged(tmp_path):

@@ -60,11 +60,10 @@ class Loss(nn.Module):
 
 
 class ActorCriticLoss(Loss):
-    """The sum of an actor term and a critic term, which can also be computed apart."""
+    """The sum of an actor term and a critic term, which can also be computed, and overridden, apart."""
 
     def forward(self, batch: TensorDictBase) -> LossOutput:
-        steps = Steps(batch, self.keys)
-        return self._critic_term(steps) + self._actor_term(steps)
+        return self.critic_loss(batch) + self.actor_loss(batch)
 
     def actor_loss(self, batch: TensorDictBase) -> LossOutput:
         """The actor's term, and the temperature's if there is one. The critic gets no gradient from it."""

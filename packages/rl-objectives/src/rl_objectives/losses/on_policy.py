@@ -222,6 +222,10 @@ class ImpalaLoss(_PolicyGradientLoss):
         )
 
     def forward(self, batch: TensorDictBase) -> LossOutput:
+        # Overridden terms are asked for one by one, which runs both networks twice.
+        for name in ("actor_loss", "critic_loss"):
+            if getattr(getattr(self, name), "__func__", None) is not getattr(ActorCriticLoss, name):
+                return super().forward(batch)
         actor_term, critic_term = self._terms(Steps(batch, self.keys))
         return critic_term + actor_term
 

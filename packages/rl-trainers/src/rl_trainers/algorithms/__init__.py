@@ -1,1 +1,1 @@
-"""One file for each algorithm, over one file for each family's update."""
+"""One file for each algorithm and its close variants, with at most one base class above it before `Agent`."""

@@ -53,15 +53,15 @@ ALGORITHMS = {
     "neural-ts": Entry(
         "NeuralTS", "discrete", "A contextual bandit with Thompson sampling", "bandits.neural"
     ),
-    "ippo": Entry("IPPO", "any", "PPO for each of several agents, or in self-play", "multi_agent.ppo"),
-    "mappo": Entry("MAPPO", "any", "Multi-agent PPO with centralised critics", "multi_agent.ppo"),
-    "iddpg": Entry("IDDPG", "bounded", "DDPG for each of several agents", "multi_agent.actor_critic"),
-    "maddpg": Entry("MADDPG", "bounded", "DDPG with centralised critics", "multi_agent.actor_critic"),
-    "matd3": Entry("MATD3", "bounded", "TD3 with centralised critics", "multi_agent.actor_critic"),
-    "masac": Entry("MASAC", "bounded", "SAC with centralised critics", "multi_agent.actor_critic"),
-    "idqn": Entry("IDQN", "discrete", "Independent Q-learning for several agents", "multi_agent.q_learning"),
-    "vdn": Entry("VDN", "discrete", "A team's value as the sum of its agents'", "multi_agent.q_learning"),
-    "qmix": Entry("QMIX", "discrete", "A team's value as a learned monotonic mix", "multi_agent.q_learning"),
+    "ippo": Entry("IPPO", "any", "PPO for each of several agents, or in self-play", "multi_agent.ippo"),
+    "mappo": Entry("MAPPO", "any", "Multi-agent PPO with centralised critics", "multi_agent.ippo"),
+    "iddpg": Entry("IDDPG", "bounded", "DDPG for each of several agents", "multi_agent.maddpg"),
+    "maddpg": Entry("MADDPG", "bounded", "DDPG with centralised critics", "multi_agent.maddpg"),
+    "matd3": Entry("MATD3", "bounded", "TD3 with centralised critics", "multi_agent.maddpg"),
+    "masac": Entry("MASAC", "bounded", "SAC with centralised critics", "multi_agent.maddpg"),
+    "idqn": Entry("IDQN", "discrete", "Independent Q-learning for several agents", "multi_agent.idqn"),
+    "vdn": Entry("VDN", "discrete", "A team's value as the sum of its agents'", "multi_agent.vdn"),
+    "qmix": Entry("QMIX", "discrete", "A team's value as a learned monotonic mix", "multi_agent.vdn"),
     "alphazero": Entry(
         "AlphaZero", "discrete", "Tree search and self-play, in native envs", "model_based.alphazero"
     ),

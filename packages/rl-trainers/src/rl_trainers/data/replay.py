@@ -14,6 +14,7 @@ from ..errors import RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import leaves
 from ..networks.trunk import Trunk
+from .goals import Goals
 from .rollouts import Rollouts
 
 _BUFFER = "replay.rlb"
@@ -98,11 +99,11 @@ class Buffered(Rollouts):
             self._buffer = saved
 
     @property
-    def next_id(self) -> int:
+    def _next_id(self) -> int:
         """The id that the next step gets in the buffer."""
         return int(self._buffer.ids()[-1]) + 1 if len(self._buffer) else 0
 
-    def absorb(self, checkpoint: Path, first_id: int, number: int) -> None:
+    def _absorb(self, checkpoint: Path, first_id: int, number: int) -> None:
         """Adds the steps from `first_id` on that another run has saved. Each call needs its own `number`."""
         other = self._read(checkpoint, read_only=True)
         ids = other.ids()
@@ -128,9 +129,10 @@ class Buffered(Rollouts):
 
 def replayed(agent: Any) -> tuple[int, dict[str, Any]]:
     """How many steps or slices make a batch, and the options that tell a buffer which."""
-    config, goals = agent.config, agent.goals
+    config = agent.config
     options: dict[str, Any] = {"unit": NStep(config.n_step, config.gamma) if config.n_step > 1 else Steps()}
-    if goals is not None:
+    if config.hindsight:
+        goals = getattr(agent, "goals", None) or Goals(agent.task)
         options["hindsight"] = Hindsight(goals.reward, goals.terminated, config.hindsight)
     if config.memory == "none":
         return config.batch_size, options
@@ -139,7 +141,15 @@ def replayed(agent: Any) -> tuple[int, dict[str, Any]]:
 
 
 class Replay(Buffered):
-    """With prioritized replay, an update writes `priority` into its batch, and the buffer gets it."""
+    """A source that stores rollouts of `agent.behaviour` in a replay buffer, and yields samples of it.
+
+    A batch has `batch_size` steps, or with `memory` is `[slices, time]` with a `mask`. With `n_step`, single
+    steps have a `discount` for their next value. With `prioritized` they have a `weight`, and the update
+    writes each one's new `priority` into the batch.
+
+    Args:
+        agent: an `Agent` whose config is an `OffPolicyConfig`.
+    """
 
     _keeps_no_rollout = True
 
@@ -157,4 +167,6 @@ class Replay(Buffered):
         for batch in super()._batches(rollout):
             yield batch
             if config.prioritized:
+                if "priority" not in batch:
+                    raise RunError('With prioritized, the update has to set batch["priority"].')
                 self._replay.update_priority(batch.get("index"), batch.get("priority"))

@@ -198,9 +198,9 @@ def _share_replay(job: Job, folder: RunFolder) -> int:
         source.load(checkpoint)
         for number, donor in job.donors:
             if job.parent is not None and donor.name != job.parent.name:
-                source.absorb(_latest(RunFolder(job.members / donor.name)), donor.first_id, number)
+                source._absorb(_latest(RunFolder(job.members / donor.name)), donor.first_id, number)
         source.save(checkpoint)
-        return source.next_id
+        return source._next_id
 
 
 def _as_built(config: Config, algorithm: Algorithm) -> dict[str, Any]:

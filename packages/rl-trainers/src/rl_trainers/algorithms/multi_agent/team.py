@@ -1,7 +1,6 @@
 """What all multi-agent algorithms share: their settings, their members and their evaluation."""
 
-from abc import abstractmethod
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -44,13 +43,21 @@ class Member(Agent):
 
 
 class Team(Agent):
-    config: TeamConfig
+    """A subclass names the algorithm that its members run, and writes `source` and `update`."""
+
+    config: Any
     layout: Layout
+    member_type: ClassVar[type[Member]]
+    _members_make: ClassVar[tuple[str, ...]] = ("encoder", "trunk", "mlp", "critic", "loss", "optimizer")
     members: Any
     """A `Member` for each group."""
 
     def __init__(self, config: TeamConfig, *, centralized: bool = False) -> None:
         super().__init__(config)
+        for name in (f"make_{part}" for part in self._members_make):
+            if getattr(type(self), name, None) is not getattr(Agent, name, None):
+                advice = "Override it in a subclass of the algorithm's member_type, and set that."
+                raise RunError(f"{type(self).__name__} overrides {name}, which only members call. {advice}")
         self.curiosity = None  # Each member has its own.
         self.layout = (Groups if self.task.groups else Turns)(self.task, config)
         groups = self.layout.groups
@@ -71,8 +78,8 @@ class Team(Agent):
         self.behaviour = self.layout.policy([member.behaviour for member in members])
         self.random_steps = members[0].random_steps
 
-    @abstractmethod
-    def make_member(self, group: AgentGroup, context: int) -> Member: ...
+    def make_member(self, group: AgentGroup, context: int) -> Member:
+        return self.member_type(self.config, group, context)
 
     def _make_task(self) -> Task:
         config = self.config
@@ -86,6 +93,15 @@ class Team(Agent):
             )
         normalize = self.config.normalize_observations
         return Context(self.task, self.layout.groups, normalize=normalize).to(self.config.device)
+
+    def rewarded(self, view: TensorDict) -> tuple[TensorDict, Metrics]:
+        """A member's view with the team's `reward`. The member then adds its own curiosity."""
+        reward, metrics = self.reward(with_mask(view, taken_part(view)))
+        return view.copy().set(("next", "reward"), reward), metrics
+
+    def update_targets(self) -> None:
+        for member in self.members:
+            member.update_targets()
 
     def named(self, member: Member, metrics: Metrics) -> Metrics:
         """A member's metrics, under its group's name if there are several."""

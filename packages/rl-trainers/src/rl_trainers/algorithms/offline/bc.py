@@ -15,6 +15,7 @@ from ...config.base import Positive, Ranges, Size, Width
 from ...core.algorithm import Metrics, Source
 from ...data.datasets import DataSettings
 from ...data.offline import Recorded
+from ...errors import RunError
 from ...networks.actions import Actions
 from ...networks.heads import Actor
 from ...networks.policy import Policy
@@ -40,6 +41,8 @@ class BC(Agent):
 
     def __init__(self, config: BCConfig) -> None:
         super().__init__(config)
+        if type(self).reward is not Agent.reward and type(self).update is BC.update:
+            raise RunError(f"{type(self).__name__} overrides reward, which cloning a dataset never calls.")
         self.behaviour = self.actor_policy = self.make_policy()
         self.trunk, self.actions = self.actor_policy.trunk, self.actor_policy.actions
         self.loss = self.make_loss(self.actor_policy.actor)
@@ -55,11 +58,11 @@ class BC(Agent):
         return BCLoss(actor, keys=KEYS)
 
     def source(self) -> Source:
-        draws, options = self.drawn()
-        return Recorded(self, draws, **options)
+        batch_size, options = self.drawn()
+        return Recorded(self, batch_size, **options)
 
     def drawn(self) -> tuple[int, dict[str, Any]]:
-        """How many draws make a batch, and the options that tell a buffer what one draw is."""
+        """How many steps or slices make a batch, and the options that tell a buffer which."""
         config = self.config
         if config.memory == "none":
             return config.batch_size, {}

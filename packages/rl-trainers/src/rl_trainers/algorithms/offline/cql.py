@@ -1,22 +1,26 @@
 """Conservative Q-learning (Kumar et al., 2020): on DQN for discrete actions, on SAC for continuous."""
 
+from functools import cache
 from typing import Any, ClassVar
 
 from pydantic.dataclasses import dataclass
-from torch import nn
+from tensordict import TensorDict
+from torch import Tensor
 
 from rl_objectives.losses import CQLLoss, DiscreteCQLLoss
 
 from ...config.base import Fraction, NonNegative, Ranges, Real, Size
+from ...core.algorithm import Metrics, Source
 from ...data.task import Task
 from ...networks.actions import JointActions
 from ..online.dqn import DQN, DQNConfig
-from ..online.soft import SoftActorCritic, SoftConfig
-from .family import Offline, OfflineSettings
+from ..online.off_policy import OffPolicy
+from ..online.sac import SAC, SACConfig
+from .replay import OfflineSettings, dataset_source, rescaled
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQLConfig(OfflineSettings, SoftConfig, DQNConfig):
+class CQLConfig(OfflineSettings, SACConfig, DQNConfig):
     tunable: ClassVar[Ranges] = {"penalty_weight": (0.1, 10.0), "n_step": None, "epsilon_end": None}
 
     epsilon_start: Fraction = 0.05
@@ -30,37 +34,41 @@ class CQLConfig(OfflineSettings, SoftConfig, DQNConfig):
     """Continuous actions: bootstrap from the best of that many next actions."""
 
 
-class CQL(Offline):
-    """Builds the subclass that fits the env's actions."""
+class CQL(OffPolicy):
+    """Which of DQN and SAC is its parent is known only with the env, so an instance gets it added."""
 
     Config = CQLConfig
     config: CQLConfig
+    lists_actions = False
 
-    def __new__(cls, config: Any = None) -> "CQL":
-        if cls is CQL:
+    def __new__(cls, config: Any = None, *_: Any, **__: Any) -> "CQL":
+        if not issubclass(cls, DQN | SAC):
             task = Task(config.env, config.env_options, config.preprocess, config._env_on)
-            cls = _Continuous if JointActions.obstacle(task.action_spec) else _Discrete
+            cls = _with_parent(cls, SAC if JointActions.obstacle(task.action_spec) else DQN)
         return super().__new__(cls)
+
+    def make_loss(self, *networks: Any, **options: Any) -> DiscreteCQLLoss | CQLLoss:
+        """`networks` are DQN's one, or SAC's actor and critic."""
+        config: Any = self.config
+        options |= self.penalty_options()
+        if not isinstance(self, SAC):
+            return DiscreteCQLLoss(*networks, error=config.error, **options)
+        if self.actions.counts:
+            obstacle = "mixes them, or has too many combinations of choices"
+            raise self._refuse_actions("either discrete or continuous actions", obstacle, "iql")
+        options |= self.entropy_options()
+        return CQLLoss(*networks, samples=config.samples, max_backup=config.max_backup, **options)
 
     def penalty_options(self) -> dict[str, Any]:
         return {"penalty_weight": self.config.penalty_weight, "target_gap": self.config.target_gap}
 
+    def source(self) -> Source:
+        return dataset_source(self)
 
-class _Discrete(CQL, DQN):
-    config: CQLConfig
-
-    def make_loss(self, network: nn.Module, **options: Any) -> DiscreteCQLLoss:
-        return DiscreteCQLLoss(network, error=self.config.error, **self.penalty_options(), **options)
+    def reward(self, batch: TensorDict) -> tuple[Tensor, Metrics]:
+        return rescaled(self.config, *super().reward(batch))
 
 
-class _Continuous(CQL, SoftActorCritic):
-    config: CQLConfig
-
-    def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> CQLLoss:
-        if self.actions.counts:
-            obstacle = "mixes them, or has too many combinations of choices"
-            raise self._refuse_actions("either discrete or continuous actions", obstacle, "iql")
-        options |= self.penalty_options() | self.entropy_options()
-        return CQLLoss(
-            actor, critic, samples=self.config.samples, max_backup=self.config.max_backup, **options
-        )
+@cache
+def _with_parent(algorithm: type, parent: type) -> Any:
+    return type(algorithm.__name__, (algorithm, parent), {"__module__": algorithm.__module__})

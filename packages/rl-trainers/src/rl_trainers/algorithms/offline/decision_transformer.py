@@ -77,9 +77,9 @@ class DecisionTransformer(BC):
         return ConditionedPolicy(history, actor, actions, "sample")
 
     def source(self) -> Source:
-        draws, options = self.drawn()
+        batch_size, options = self.drawn()
         source = (FineTuning if self.explores else Recorded)(
-            self, draws, **options, returns=ReturnToGo(step_key="episode_step")
+            self, batch_size, **options, returns=ReturnToGo(step_key="episode_step")
         )
         if not self.updates:
             self.trunk.unit.fill_(float(source.returns.abs().max()) or 1.0)

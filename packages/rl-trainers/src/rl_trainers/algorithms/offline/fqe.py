@@ -94,8 +94,8 @@ class FQE(OffPolicy):
         state.set("is_init", torch.zeros(state.shape, dtype=torch.bool, device=self.unit.device))
         return self.actions.from_env(self.behaviour(state).get("action"))
 
-    def _inputs(self, batch: TensorDict, reward: Tensor) -> TensorDict:
-        return super()._inputs(batch, reward / self.unit).set("next_action", self._chosen(batch.get("next")))
+    def inputs(self, batch: TensorDict, reward: Tensor) -> TensorDict:
+        return super().inputs(batch, reward / self.unit).set("next_action", self._chosen(batch.get("next")))
 
     def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:
         output = self.loss(inputs)

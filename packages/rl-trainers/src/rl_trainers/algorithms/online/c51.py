@@ -11,7 +11,7 @@ from rl_objectives.functional import categorical_mean
 from rl_objectives.losses import C51Loss
 
 from ...config.base import Real, Width
-from .q_learning import QLearning, QLearningConfig
+from .dqn import DQN, QLearningConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class C51Config(QLearningConfig):
             raise ValueError(f"v_min ({self.v_min}) must be below v_max ({self.v_max}).")
 
 
-class C51(QLearning):
+class C51(DQN):
     Config = C51Config
     config: C51Config
 

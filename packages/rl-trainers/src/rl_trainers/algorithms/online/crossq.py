@@ -8,18 +8,19 @@ from torch import nn
 from rl_objectives.losses import CrossQLoss
 
 from ...config.base import Positive, Size
-from .soft import SoftActorCritic, SoftConfig
+from .sac import SAC, SACConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossQConfig(SoftConfig):
+class CrossQConfig(SACConfig):
     lr: Positive = 1e-3
     critic_norm: Literal["layer", "batch"] | None = "batch"
     policy_delay: Size = 3
 
 
-class CrossQ(SoftActorCritic):
+class CrossQ(SAC):
     Config = CrossQConfig
+    lists_actions = False
     has_targets = False
     adam_betas = (0.5, 0.999)
 

@@ -3,14 +3,17 @@
 from typing import Any, ClassVar, Literal
 
 from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
 from torch import nn
 
 from rl_collectors import EpsilonGreedy, GaussianNoise, OrnsteinUhlenbeck
-from rl_objectives.losses import DDPGLoss
+from rl_objectives.losses import DDPGLoss, LossOutput
 
 from ...config.base import Fraction, NonNegative, Positive, Ranges, Width
+from ...core.algorithm import Metrics
 from ...networks.policy import Policy
-from .actor_critic import ActorCritic, ActorCriticConfig
+from .actor_critic import ActorCriticConfig, make_actor, make_optimizers
+from .off_policy import KEYS, OffPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +30,19 @@ class DDPGConfig(ActorCriticConfig):
     """Chance of a random action, if actions have a discrete part."""
 
 
-class DDPG(ActorCritic):
+class DDPG(OffPolicy):
     Config = DDPGConfig
     config: DDPGConfig
-    real = "exact"
+
+    def __init__(self, config: DDPGConfig) -> None:
+        super().__init__(config)
+        self.actions = self.make_actions()
+        actor = make_actor(self, "exact")
+        self.loss = self.make_loss(actor, self.make_critic(), gamma=config.gamma, keys=KEYS)
+        self.actor_policy = Policy(self.trunk, actor, self.actions, "sample")
+        self.behaviour = self.explore(self.actor_policy)
+        self.to(config.device)
+        self.critic_optimizer, self.actor_optimizer = make_optimizers(self, actor)
 
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> DDPGLoss:
         return DDPGLoss(actor, critic, **options)
@@ -42,3 +54,11 @@ class DDPG(ActorCritic):
             noise = GaussianNoise if config.noise == "gaussian" else OrnsteinUhlenbeck
             explorer = noise(explorer, spec, config.noise_scale)
         return EpsilonGreedy(explorer, spec, config.epsilon) if self.actions.counts else explorer
+
+    def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:
+        critic = self.loss.critic_loss(inputs)
+        metrics = critic.metrics | {"grad_norm": self.critic_optimizer.step(critic.loss)}
+        if self.updates % self.config.policy_delay == 0:
+            actor = self.loss.actor_loss(inputs)
+            metrics |= actor.metrics | {"actor_grad_norm": self.actor_optimizer.step(actor.loss)}
+        return critic, metrics

@@ -1,4 +1,4 @@
-"""The family that learns from a replay buffer, with target networks.
+"""What algorithms share that learn from a replay buffer: their settings, their trunk and their update.
 
 There is one trunk, and only the critic's loss trains it, as in DrQ-v2 (Yarats et al., 2022).
 """
@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_collectors import Explorer
 from rl_objectives.losses import Keys, LossOutput
@@ -22,9 +22,11 @@ from ...core.algorithm import Metrics, Source
 from ...data.goals import Goals
 from ...data.replay import Replay
 from ...data.resident import ResidentReplay
-from ...networks.actions import Actions
+from ...networks.actions import Actions, JointActions, RelaxedActions
+from ...networks.heads import ActionCritic
+from ...networks.policy import Policy
 from ..agent import Agent, AgentConfig
-from .sequences import n_step_within, with_last_successor
+from .sequences import as_single_steps, over_n_steps, with_last_successor
 
 KEYS = Keys(
     observation="actor_features",
@@ -67,6 +69,8 @@ class ReplayConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(ReplayConfig):
+    """The settings of `AgentConfig`, and those of `Replay` and of target networks."""
+
     tunable: ClassVar[Ranges] = {"gamma": (0.9, 0.999), "tau": (0.002, 0.1)}
 
     tau: Fraction = 0.005
@@ -95,36 +99,64 @@ class OffPolicyConfig(ReplayConfig):
 
 
 class OffPolicy(Agent):
-    config: OffPolicyConfig
+    """A subclass puts its `actions`, `loss`, policies and optimizers together, and writes `learn`."""
+
+    config: Any
     actions: Actions
     loss: Any
+    has_targets: ClassVar[bool] = True
+    lists_actions: ClassVar[bool] = False
+    """Whether actions that can be listed get one output of a critic each, instead of being its input."""
+    adam_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
 
-    def __init__(self, config: OffPolicyConfig, *, targets: bool = True) -> None:
+    def __init__(self, config: OffPolicyConfig) -> None:
         super().__init__(config)
         self.random_steps = config.warmup_steps
         self.goals = Goals(self.task) if config.hindsight else None
         self.trunk = self.make_trunk()
         learns = any(True for _ in self.trunk.parameters())
-        self.target_trunk = Target(self.trunk) if targets and learns else None
+        self.target_trunk = Target(self.trunk) if self.has_targets and learns else None
 
-    @abstractmethod
-    def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:
-        """One gradient step. Returns the critic's output, and all metrics."""
+    def make_actions(self) -> Actions:
+        """Choices that are not listed reach a critic as straight-through Gumbel-softmax samples."""
+        spec = self.task.action_spec
+        listed = self.lists_actions and not JointActions.obstacle(spec)
+        return JointActions(spec) if listed else RelaxedActions(spec)
+
+    def make_critic(self, outputs: int = 1) -> nn.Module:
+        if isinstance(self.actions, JointActions):
+            return self.make_ensemble(self.trunk.out_features, self.actions.logits)
+        width = self.trunk.out_features + self.actions.reals + self.actions.logits
+        return ActionCritic(self.make_ensemble(width, outputs))
+
+    def make_ensemble(self, inputs: int, outputs: int) -> nn.Module:
+        return self.make_mlp(inputs, outputs, ensemble=self.config.critics, norm=self.config.critic_norm)
+
+    def explore(self, policy: Policy) -> nn.Module:
+        """The policy that collects."""
+        return policy
 
     def source(self) -> Source:
         return ResidentReplay(self) if ResidentReplay.serves(self) else Replay(self)
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         reward, extra = self.reward(batch)
-        output, metrics = self.learn(self._inputs(batch, reward))
-        if self.config.prioritized:
-            assert output.priority is not None
-            batch.set("priority", output.priority)
-        if self._targets_are_due():
-            self.loss.update_targets(self.config.tau)
-            if self.target_trunk is not None:
-                self.target_trunk.update(self.config.tau)
+        steps = batch
+        if self.config.n_step > 1 and "mask" in batch and not self.trunk.state_size:
+            steps, reward = as_single_steps(batch, reward, self.config.gamma)
+        inputs = over_n_steps(self.inputs(steps, reward), steps.get("mask", None), self.config)
+        output, metrics = self.learn(inputs)
+        finish_update(self, batch, output.priority)
         yield metrics | extra
+
+    @abstractmethod
+    def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:
+        """One gradient step. Returns the critic's output, and all metrics."""
+
+    def update_targets(self) -> None:
+        self.loss.update_targets(self.config.tau)
+        if self.target_trunk is not None:
+            self.target_trunk.update(self.config.tau)
 
     def schedule(self, steps: int) -> None:
         super().schedule(steps)
@@ -134,9 +166,6 @@ class OffPolicy(Agent):
     @cached_property
     def _explorers(self) -> list[Explorer]:
         return [module for module in self.behaviour.modules() if isinstance(module, Explorer)]
-
-    def _targets_are_due(self) -> bool:
-        return (self.updates + 1) % self.config.target_interval == 0
 
     def _features(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor]:
         """Of each step; of its successor; and of its successor by the target trunk."""
@@ -150,26 +179,30 @@ class OffPolicy(Agent):
             (following,) = self.trunk(batch.get("next"))
         return self.trunk(batch)[0], following, following if target is None else target(batch.get("next"))[0]
 
-    def _inputs(self, batch: TensorDict, reward: Tensor) -> TensorDict:
+    def inputs(self, batch: TensorDict, reward: Tensor) -> TensorDict:
         """The batch as the losses take it: features for observations, and actions as networks write them."""
         outcome = batch.get("next")
         features, following, lagging = self._features(batch)
-        successor = {
-            "next_actor_features": following,
-            "next_critic_features": lagging,
-            "terminated": outcome.get("terminated"),
-        }
         inputs = {
             "actor_features": features.detach(),
             "critic_features": features,
             "action": self.actions.from_env(batch.get("action")),
             "reward": reward,
+            "next_actor_features": following,
+            "next_critic_features": lagging,
+            "terminated": outcome.get("terminated"),
         }
         if "action_mask" in batch:
             inputs["legal"] = self.actions.legal(batch.get("action_mask"))
-            successor["next_legal"] = self.actions.legal(outcome.get("action_mask"))
+            inputs["next_legal"] = self.actions.legal(outcome.get("action_mask"))
         inputs |= {key: batch.get(key) for key in ("mask", "weight", "discount") if key in batch}
-        if self.trunk.state_size and self.config.n_step > 1:
-            mask, steps = batch.get("mask"), TensorDict(successor, batch.shape)
-            successor = n_step_within(reward, mask, steps, self.config.n_step, self.config.gamma)
-        return TensorDict(inputs | dict(successor), batch.shape)
+        return TensorDict(inputs, batch.shape)
+
+
+def finish_update(agent: Any, batch: TensorDict, priority: Tensor | None) -> None:
+    """After the gradient step of one agent or a team: new priorities for replay, and the targets' move."""
+    if agent.config.prioritized:
+        assert priority is not None
+        batch.set("priority", priority)
+    if (agent.updates + 1) % agent.config.target_interval == 0:
+        agent.update_targets()

@@ -1,4 +1,4 @@
-"""The family that learns a policy and a state value from its own fresh rollouts."""
+"""What algorithms share that learn a policy and a state value from their own fresh rollouts."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping

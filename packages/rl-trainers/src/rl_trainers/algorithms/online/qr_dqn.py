@@ -10,7 +10,7 @@ from torch import nn
 from rl_objectives.losses import QRDQNLoss
 
 from ...config.base import Width
-from .q_learning import QLearning, QLearningConfig
+from .dqn import DQN, QLearningConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class QRDQNConfig(QLearningConfig):
     """Quantiles of the return that the network gives for each action."""
 
 
-class QRDQN(QLearning):
+class QRDQN(DQN):
     Config = QRDQNConfig
 
     def __init__(self, config: QRDQNConfig) -> None:

@@ -8,11 +8,11 @@ from torch import nn
 from rl_objectives.losses import REDQLoss
 
 from ...config.base import Positive, Size, Width
-from .soft import SoftActorCritic, SoftConfig
+from .sac import SAC, SACConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class REDQConfig(SoftConfig):
+class REDQConfig(SACConfig):
     critics: Width = 10
     updates_per_step: Positive = 20.0
     policy_delay: Size = 20
@@ -25,9 +25,10 @@ class REDQConfig(SoftConfig):
             raise ValueError(f"subset ({self.subset}) cannot exceed critics ({self.critics}).")
 
 
-class REDQ(SoftActorCritic):
+class REDQ(SAC):
     Config = REDQConfig
     config: REDQConfig
+    lists_actions = False
 
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> REDQLoss:
         return REDQLoss(actor, critic, subset=self.config.subset, **self.entropy_options(), **options)

@@ -1,19 +1,60 @@
 """Soft actor-critic (Haarnoja et al., 2018), with exact expectations where actions can be listed."""
 
-from typing import Any
+from typing import Any, ClassVar
 
+from pydantic.dataclasses import dataclass
+from tensordict import TensorDict
 from torch import nn
 
-from rl_objectives.losses import DiscreteSACLoss, SACLoss
+from rl_objectives.losses import DiscreteSACLoss, LossOutput, SACLoss
 
+from ...config.base import Fraction, Positive, Real
+from ...core.algorithm import Metrics
 from ...networks.actions import JointActions
-from .soft import SoftActorCritic, SoftConfig
+from ...networks.policy import Policy
+from .actor_critic import ActorCriticConfig, make_actor, make_optimizers
+from .off_policy import KEYS, OffPolicy
 
 
-class SAC(SoftActorCritic):
-    Config = SoftConfig
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(ActorCriticConfig):
+    alpha: Positive = 0.2
+    """The weight of the entropy at the start."""
+    learn_alpha: bool = True
+    """Adjust that weight to hold the entropy at its target."""
+    target_entropy: Real | None = None
+    """The target for continuous actions; by default -1 for each dimension."""
+    target_entropy_ratio: Fraction = 0.3
+    """The target for discrete actions, as a share of the entropy of a uniform legal choice."""
+
+
+class SAC(OffPolicy):
+    Config: ClassVar[Any] = SACConfig
+    config: SACConfig
     lists_actions = True
+
+    def __init__(self, config: SACConfig) -> None:
+        super().__init__(config)
+        self.actions = self.make_actions()
+        actor = make_actor(self, "squashed")
+        self.loss = self.make_loss(actor, self.make_critic(), gamma=config.gamma, keys=KEYS)
+        self.actor_policy = Policy(self.trunk, actor, self.actions, "sample")
+        self.behaviour = self.explore(self.actor_policy)
+        self.to(config.device)
+        self.critic_optimizer, self.actor_optimizer = make_optimizers(self, actor)
 
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> SACLoss:
         loss = DiscreteSACLoss if isinstance(self.actions, JointActions) else SACLoss
         return loss(actor, critic, **self.entropy_options(), **options)
+
+    def entropy_options(self) -> dict[str, Any]:
+        names = ("alpha", "learn_alpha", "target_entropy", "target_entropy_ratio")
+        return {name: getattr(self.config, name) for name in names}
+
+    def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:
+        critic = self.loss.critic_loss(inputs)
+        metrics = critic.metrics | {"grad_norm": self.critic_optimizer.step(critic.loss)}
+        if self.updates % self.config.policy_delay == 0:
+            actor = self.loss.actor_loss(inputs)
+            metrics |= actor.metrics | {"actor_grad_norm": self.actor_optimizer.step(actor.loss)}
+        return critic, metrics

@@ -23,6 +23,25 @@ def with_last_successor(slices: TensorDict) -> TensorDict:
     return joined[rows, torch.where(time <= last_valid, time, -1)]
 
 
+def over_n_steps(inputs: TensorDict, mask: Tensor | None, config: Any) -> TensorDict:
+    """Gives a loss's inputs n-step returns, if they are slices. For single steps the buffer has done so."""
+    if mask is None or config.n_step == 1:
+        return inputs
+    later = [key for key in inputs.sorted_keys if str(key).startswith("next")]
+    successor, reward = inputs.select("terminated", *later), inputs.get("reward")
+    return inputs.update(n_step_within(reward, mask, successor, config.n_step, config.gamma))
+
+
+def as_single_steps(slices: TensorDict, reward: Tensor, gamma: float) -> tuple[TensorDict, Tensor]:
+    """Each slice as one step from its start to its end, with a `discount`; and the sum of its rewards."""
+    terminated = slices.get(("next", "terminated"))
+    # A hindsight goal may be reached before the slice ends.
+    count = (slices.get("mask") & (terminated.cumsum(1) == terminated.long())).sum(1)
+    outcome = slices.get("next")[torch.arange(len(count), device=count.device), count - 1]
+    total, discount = n_step_return(reward, count, outcome.get("terminated"), gamma=gamma)
+    return slices.exclude("mask", "next")[:, 0].set("next", outcome).set("discount", discount), total
+
+
 def n_step_within(
     reward: Tensor, mask: Tensor, successor: TensorDict, n: int, gamma: float
 ) -> dict[str, Any]:

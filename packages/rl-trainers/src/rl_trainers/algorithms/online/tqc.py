@@ -8,11 +8,11 @@ from torch import nn
 from rl_objectives.losses import TQCLoss
 
 from ...config.base import Count, Width
-from .soft import SoftActorCritic, SoftConfig
+from .sac import SAC, SACConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class TQCConfig(SoftConfig):
+class TQCConfig(SACConfig):
     quantiles: Width = 25
     """Quantiles of the return that each critic gives."""
     dropped: Count = 2
@@ -24,9 +24,10 @@ class TQCConfig(SoftConfig):
             raise ValueError(f"dropped ({self.dropped}) must be less than quantiles ({self.quantiles}).")
 
 
-class TQC(SoftActorCritic):
+class TQC(SAC):
     Config = TQCConfig
     config: TQCConfig
+    lists_actions = False
 
     def make_critic(self, outputs: int = 1) -> nn.Module:
         return super().make_critic(self.config.quantiles)

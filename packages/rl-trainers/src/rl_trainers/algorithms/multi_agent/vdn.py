@@ -1,7 +1,6 @@
-"""Independent Q-learning (Tan, 1993), VDN (Sunehag et al., 2018) and QMIX (Rashid et al., 2018)."""
+"""VDN (Sunehag et al., 2018) and QMIX (Rashid et al., 2018): Q-learning of the value of a whole team."""
 
 import dataclasses
-from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -10,26 +9,20 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_envs.columns import Columns, from_tensordict, to_tensordict
-from rl_objectives.losses import MixedQLoss
+from rl_objectives.losses import Loss, MixedQLoss
 from rl_objectives.nn import QMixer, VDNMixer, resample_noise
 
 from ...config.base import Width
 from ...core.algorithm import Metrics
 from ...errors import RunError
-from ..online.dqn import DQN, DQNConfig
 from ..online.off_policy import KEYS
+from ..online.sequences import over_n_steps
 from .context import STATE
 from .groups import unfold
-from .layout import AgentGroup
-from .replay import ReplayMember, ReplayTeam, ReplayTeamConfig
-from .team import Member
+from .idqn import IDQN, DQNMember, IDQNConfig
+from .replay import ByMember
 
 _PER_AGENT = ("critic_features", "action", "next_actor_features", "next_critic_features", "next_legal")
-
-
-@dataclass(frozen=True, kw_only=True)
-class IDQNConfig(DQNConfig, ReplayTeamConfig):
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,39 +35,23 @@ class VDNConfig(IDQNConfig):
             raise ValueError("A mixer learns the team's value, so team_reward cannot be false. Try idqn.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class QMIXConfig(VDNConfig):
-    mixer_size: Width = 32
-    """Width of the mixer's hidden layer."""
-    mixer_hidden: tuple[Width, ...] = (64,)
-    """Hidden layers of the networks that compute the mixer's weights from the state."""
-
-
-class _Member(ReplayMember, DQN):
-    pass
-
-
-class IDQN(ReplayTeam):
-    Config = IDQNConfig
-
-    def make_member(self, group: AgentGroup, context: int) -> Member:
-        return _Member(self.config, group)
-
-
-class _MixedMember(_Member):
+class _MixedMember(DQNMember):
     """Only acts and prepares its inputs: the team has the loss and the optimizer."""
 
     def make_loss(self, network: nn.Module, **options: Any) -> Any:
-        return nn.Module()
+        return Loss()
 
     def make_optimizer(self, *arguments: Any, **options: Any) -> Any:
         return None
 
 
-class _Mixed(ReplayTeam):
+class VDN(IDQN):
     """All agents of all groups are one team. The mixer's state is the env's, or else all agents' features."""
 
+    Config = VDNConfig
     config: VDNConfig
+    member_type = _MixedMember
+    _members_make = ("encoder", "trunk", "mlp", "critic", "loss")
 
     def __init__(self, config: VDNConfig) -> None:
         super().__init__(config)
@@ -95,29 +72,31 @@ class _Mixed(ReplayTeam):
         ).to(config.device)
         self.optimizer = self.make_optimizer([*self.actor_policy.parameters(), *self.loss.parameters()])
 
-    @abstractmethod
-    def make_mixer(self, state_features: int, agents: int) -> nn.Module: ...
+    def make_mixer(self, state_features: int, agents: int) -> nn.Module:
+        return VDNMixer()
 
-    def make_member(self, group: AgentGroup, context: int) -> Member:
-        return _MixedMember(self.config, group)
+    def rewarded(self, view: TensorDict) -> tuple[TensorDict, Metrics]:
+        """`reward` is asked about the joint steps instead."""
+        return view, {}
 
-    def learn(
-        self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]
-    ) -> tuple[Tensor, Metrics]:
-        joint = to_tensordict(self._joined(batch, views, inputs), batch.shape)
-        output = self.loss(self.over_n_steps(joint, batch.get("mask", None)))
-        metrics = output.metrics | {"grad_norm": self.optimizer.step(output.loss)}
+    def update_targets(self) -> None:
+        super().update_targets()
+        self.loss.update_targets(self.config.tau)
+
+    def learn(self, batch: TensorDict, views: ByMember, inputs: ByMember) -> tuple[Tensor, Metrics]:
+        reward, extra = self.reward(batch.copy().set(("next", "reward"), batch["next", "reward"][..., -1]))
+        joint = to_tensordict(self._joined(batch, reward, views, inputs), batch.shape)
+        output = self.loss(over_n_steps(joint, batch.get("mask", None), self.config))
+        metrics = output.metrics | extra | {"grad_norm": self.optimizer.step(output.loss)}
         if self.config.noisy:
             resample_noise(self.loss.network)
         assert output.priority is not None
         return output.priority, metrics
 
-    def _joined(
-        self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]
-    ) -> Columns:
+    def _joined(self, batch: TensorDict, reward: Tensor, views: ByMember, inputs: ByMember) -> Columns:
         """The members' inputs side by side, with the team's reward and state."""
         outcome = batch.get("next")
-        joint: Columns = {"reward": outcome.get("reward")[..., -1], "terminated": outcome.get("terminated")}
+        joint: Columns = {"reward": reward, "terminated": outcome.get("terminated")}
         for member, own in inputs.items():
             group, view = member.group, views[member]
             entries = from_tensordict(own.select(*_PER_AGENT, strict=False))
@@ -143,14 +122,15 @@ class _Mixed(ReplayTeam):
         return torch.cat([own.flatten(-2) for own in seen], -1)
 
 
-class VDN(_Mixed):
-    Config = VDNConfig
+@dataclass(frozen=True, kw_only=True)
+class QMIXConfig(VDNConfig):
+    mixer_size: Width = 32
+    """Width of the mixer's hidden layer."""
+    mixer_hidden: tuple[Width, ...] = (64,)
+    """Hidden layers of the networks that compute the mixer's weights from the state."""
 
-    def make_mixer(self, state_features: int, agents: int) -> nn.Module:
-        return VDNMixer()
 
-
-class QMIX(_Mixed):
+class QMIX(VDN):
     Config = QMIXConfig
     config: QMIXConfig
 

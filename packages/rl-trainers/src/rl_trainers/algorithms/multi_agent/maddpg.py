@@ -4,6 +4,7 @@ An agent's critic takes the other agents' actions as part of its context: the re
 the next step those that their targets are formed from. So each actor improves against what the others did.
 """
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -12,16 +13,16 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ...core.algorithm import Metrics
+from ...core.algorithm import Metrics, Source
 from ...networks.actions import JointActions
-from ..online.actor_critic import ActorCritic, ActorCriticConfig
+from ..online.actor_critic import ActorCriticConfig
 from ..online.ddpg import DDPG, DDPGConfig
-from ..online.sac import SAC
-from ..online.soft import SoftConfig
+from ..online.off_policy import OffPolicy
+from ..online.sac import SAC, SACConfig
 from ..online.td3 import TD3, TD3Config
-from .layout import AgentGroup
-from .replay import ReplayMember, ReplayTeam, ReplayTeamConfig
-from .team import Member
+from .replay import ByMember, ReplayTeamConfig, learn_apart, update_team
+from .sources import TeamReplay
+from .team import Member, Team
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +47,11 @@ class MATD3Config(TD3Config, _Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MASACConfig(SoftConfig, _Config):
+class MASACConfig(SACConfig, _Config):
     pass
 
 
-class _Member(ReplayMember, ActorCritic):
+class _Member(Member, OffPolicy):
     def make_ensemble(self, inputs: int, outputs: int) -> nn.Module:
         return super().make_ensemble(inputs + self.context, outputs)
 
@@ -76,33 +77,30 @@ class _SACMember(_Member, SAC):
     pass
 
 
-class _ActorCriticTeam(ReplayTeam):
-    member_type: ClassVar[type[Member]]
+class MADDPG(Team):
+    Config: ClassVar[Any] = MADDPGConfig
+    member_type: ClassVar[type[Member]] = _DDPGMember
 
     def __init__(self, config: _Config) -> None:
         super().__init__(config, centralized=config.centralized)
 
-    def make_member(self, group: AgentGroup, context: int) -> Member:
-        return self.member_type(self.config, group, context)
+    def source(self) -> Source:
+        return TeamReplay(self)
 
-    def learn(
-        self, batch: TensorDict, views: dict[Any, TensorDict], inputs: dict[Any, TensorDict]
-    ) -> tuple[Tensor, Metrics]:
+    def update(self, batch: TensorDict) -> Iterator[Metrics]:
+        return update_team(self, batch)
+
+    def learn(self, batch: TensorDict, views: ByMember, inputs: ByMember) -> tuple[Tensor, Metrics]:
         if self.context is not None:
             taken = [member.shown_action(own.get("action")) for member, own in inputs.items()]
             following = [member.shown_action(member.loss.next_action(own)) for member, own in inputs.items()]
             outcomes = [view.get("next") for view in views.values()]
             self._add_contexts("critic_features", batch, list(views.values()), inputs, taken)
             self._add_contexts("next_critic_features", batch.get("next"), outcomes, inputs, following)
-        return super().learn(batch, views, inputs)
+        return learn_apart(self, batch, views, inputs)
 
     def _add_contexts(
-        self,
-        key: str,
-        steps: TensorDict,
-        views: list[TensorDict],
-        inputs: dict[Any, TensorDict],
-        actions: list[Tensor],
+        self, key: str, steps: TensorDict, views: list[TensorDict], inputs: ByMember, actions: list[Tensor]
     ) -> None:
         assert self.context is not None
         features = [own.get(key) for own in inputs.values()]
@@ -111,17 +109,13 @@ class _ActorCriticTeam(ReplayTeam):
             own.set(key, torch.cat(parts, -1))
 
 
-class MADDPG(_ActorCriticTeam):
-    Config, member_type = MADDPGConfig, _DDPGMember
+class IDDPG(MADDPG):
+    Config = IDDPGConfig
 
 
-class IDDPG(_ActorCriticTeam):
-    Config, member_type = IDDPGConfig, _DDPGMember
-
-
-class MATD3(_ActorCriticTeam):
+class MATD3(MADDPG):
     Config, member_type = MATD3Config, _TD3Member
 
 
-class MASAC(_ActorCriticTeam):
+class MASAC(MADDPG):
     Config, member_type = MASACConfig, _SACMember

@@ -55,6 +55,7 @@ class _Member(Member, PPO):
 class IPPO(Team):
     Config = IPPOConfig
     config: IPPOConfig
+    member_type = _Member
 
     def __init__(self, config: IPPOConfig) -> None:
         super().__init__(config, centralized=config.centralized)
@@ -63,7 +64,7 @@ class IPPO(Team):
         config = self.config
         # A minibatch counts the env's steps, so more agents make it larger instead of making more of them.
         size = config.minibatch_size * self.layout.rows(group)
-        member = _Member(with_values(config, minibatch_size=size), group, context)
+        member = self.member_type(with_values(config, minibatch_size=size), group, context)
         agents = sum(each.size for each in self.layout.groups)
         member.returns = EpisodeSum(config.num_envs * agents, config.gamma).to(config.device)
         return member
@@ -77,8 +78,9 @@ class IPPO(Team):
             self._add_contexts(batch, views)
             self._add_contexts(batch.get("next"), [view.get("next") for view in views])
         for member, view in zip(self.members, views, strict=True):
+            view, extra = self.rewarded(view)
             for metrics in member.update(with_mask(view, taken_part(view))):
-                yield self.named(member, metrics)
+                yield self.named(member, metrics | extra)
 
     @torch.no_grad()
     def _add_contexts(self, steps: TensorDict, views: list[TensorDict]) -> None:
