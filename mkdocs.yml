@@ -74,6 +74,7 @@ nav:
       - Tutorial: tutorial.md
       - Examples: examples.md
       - Coming from other libraries: coming-from.md
+      - Coming from TRL: coming-from-trl.md
   - Guides:
       - Train an agent:
           - Train, resume and evaluate: training.md

@@ -138,8 +138,7 @@ def test_the_tutorial_gives_a_policy_that_holds_the_temperature(page, readers_fo
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("packages/*/README.md")), ids=name)
 def test_a_package_has_no_link_that_fails_on_an_index_and_names_pages_that_exist(page):
-    if page.parent.name != "rl-llm":
-        assert re.findall(r"\]\((?!https://)[^)]*\)", prose(page)) == []
+    assert re.findall(r"\]\((?!https://)[^)]*\)", prose(page)) == []
     assert all((ROOT / file).exists() for file in re.findall(r"`(docs/[\w-]+\.md)`", prose(page)))
 
 
