@@ -47,6 +47,11 @@ class Collector:
         services: Shared models whose weights `update_weights` sends too.
         timeout: Seconds that a worker may take for a rollout.
         restarts: How many failed workers, in all, are replaced before `WorkerError` is raised.
+
+    Attributes:
+        frames: The steps handed out so far.
+        num_envs: The envs of all workers together.
+        state_spec, observation_spec, action_spec, reward_spec: Those of one env.
     """
 
     def __init__(

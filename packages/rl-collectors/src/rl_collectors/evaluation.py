@@ -20,11 +20,12 @@ CHUNK = 16
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One entry per episode, grouped by env."""
+    """What `evaluate` found: one entry for each episode, grouped by env."""
 
     returns: list[Any]
     """Floats. For rewards per agent or objective, lists of the reward's shape."""
     lengths: list[int]
+    """The episodes' numbers of steps."""
     cut: int
     """How many episodes were stopped at `max_steps`. They count with their return so far."""
 
@@ -41,6 +42,9 @@ def evaluate(
 
     Each env of the batch plays a share that is fixed beforehand: counting the first episodes to end would
     favour short ones. With a `seed`, the result repeats and torch's global generator is left as it was.
+
+    An episode is stopped after `max_steps` steps. Returns an `Evaluation` with each episode's return and
+    length.
     """
     if episodes < 1 or max_steps < 1:
         raise ValueError(f"episodes and max_steps must be at least 1, but are {episodes} and {max_steps}.")

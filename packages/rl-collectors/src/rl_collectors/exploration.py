@@ -35,10 +35,11 @@ class Linear:
 
 
 class Explorer(nn.Module):
-    """Runs `policy` and perturbs its action, except in evaluation mode.
+    """It runs `policy` and perturbs the action, except in evaluation mode. `action_spec` is the env's.
 
-    Without a policy, it perturbs the action that its input already holds. `amount` is a number or a
-    function of the frame count. That count is a buffer, so it reaches workers with the weights.
+    With None as the policy, it perturbs the action that its input already holds. The amount of exploration is
+    a number, or a function of the frame count such as `Linear`. That count is a buffer, so it reaches workers
+    with the weights.
     """
 
     def __init__(self, policy: Policy | None, action_spec: Spec, amount: Amount) -> None:

@@ -22,8 +22,8 @@ class Planner(nn.Module):
     The rest of a plan is carried to the next step as the entry `plan`, and dropped when an episode starts.
 
     Args:
-        model: The env that is acted in, or `model(observation, action)`, which returns `(observation,
-            reward)` or `(observation, reward, terminated)` for any number of rows.
+        model: The env that is acted in, or `model(observation, action)`, which returns
+            `(observation, reward)` or `(observation, reward, terminated)` for any number of rows.
         action_spec: Of a model. Real entries need finite bounds. A finite entry is planned as one score for
             each of its values, of which the highest is taken.
         twin: For an env that is no `TensorEnv`, or has transforms: a second one, made with the same
@@ -33,6 +33,7 @@ class Planner(nn.Module):
         sigma: Their deviation from the plan, in units of half the action's range.
         value: Maps observations to the return that follows them, to score where a sequence stops.
         key: The entry of the state that a model starts from.
+        gamma: The discount of a sequence's rewards.
     """
 
     def __init__(
@@ -115,9 +116,10 @@ class Planner(nn.Module):
 
 
 class CEM(Planner):
-    """The cross-entropy method: the next round has the mean and deviation of the `elites` best sequences.
+    """A policy that plans by the cross-entropy method, in an env or a model.
 
-    By default those are a tenth of the candidates. Other options are `Planner`'s.
+    Each round has the mean and deviation of the `elites` best sequences of the round before. By default those
+    are a tenth of the candidates.
     """
 
     def __init__(
@@ -134,9 +136,10 @@ class CEM(Planner):
 
 
 class MPPI(Planner):
-    """Model-predictive path integral control: the sequences' mean, weighted by exp(return / temperature).
+    """A policy that plans by model-predictive path integral control, in an env or a model.
 
-    The deviation stays `sigma`. Other options are `Planner`'s.
+    Each round moves to the mean of the sequences, weighted by exp(return / `temperature`). The deviation
+    stays `sigma`.
     """
 
     def __init__(

@@ -77,7 +77,7 @@ class Env:
         raise NotImplementedError
 
     def _load(self, saved: Any) -> None:
-        """Goes on from what `_save` returned."""
+        """Puts the simulator back into a state that `_save` gave."""
         raise NotImplementedError
 
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
@@ -85,7 +85,7 @@ class Env:
         return [invoke(target, args, kwargs)] * len(rows)
 
     def _render(self, rows: list[int]) -> Sequence[Any]:
-        """A uint8 array `[height, width, 3]` for each env in `rows`."""
+        """A uint8 image `[height, width, 3]` for each of the envs `rows`."""
         raise NotImplementedError(f"{type(self).__name__} does not render.")
 
     def _detach(self) -> None:
@@ -100,22 +100,22 @@ class Env:
 
     @property
     def state_spec(self) -> Composite:
-        """All that a policy sees of one env: `observation`, and maybe `action_mask` or others."""
+        """The spec of one env's state: its observation, and entries such as `action_mask`."""
         return self.specs.state
 
     @property
     def observation_spec(self) -> Spec:
-        """The observation of one env, after the transforms."""
+        """The spec of one env's observation, after the transforms."""
         return self.specs.state["observation"]
 
     @property
     def action_spec(self) -> Spec:
-        """The action of one env, as the caller gives it."""
+        """The spec of one env's action, as the outermost transform takes it."""
         return self.specs.action
 
     @property
     def reward_spec(self) -> Spec:
-        """The reward of one step of one env."""
+        """The spec of one env's reward, after the transforms."""
         return self.specs.reward
 
     def append(self, *transforms: Transform) -> Self:
@@ -143,7 +143,7 @@ class Env:
         return self
 
     def eval(self) -> Self:
-        """Stops the transforms from learning, as `train(False)` does, and returns this env."""
+        """Switches to evaluation mode, as `train(False)` does, and returns the env."""
         return self.train(False)
 
     def statistics(self) -> dict[str, Tensor]:

@@ -14,7 +14,10 @@ class NotFinite(RunError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run after its checkpoint was saved."""
+    """A signal stopped the run after its checkpoint was saved.
+
+    `message` says how to resume, and `signal_number` is the signal's.
+    """
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

@@ -31,6 +31,12 @@ class MCTS(nn.Module):
     Scores see returns scaled to [0, 1]: by `value_range`, or else by the lowest and highest that each node
     has seen. The action is the most visited. In training mode, a share `noise` of the root's prior is
     Dirichlet noise, and a `temperature` above 0 draws the action by `visits ** (1 / temperature)`.
+
+    Args:
+        simulations: How many nodes each move adds to its tree.
+        score: The rule by which a simulation picks its actions.
+        gamma: The discount, for each move of either player.
+        noise_alpha: The concentration of the Dirichlet noise.
     """
 
     def __init__(

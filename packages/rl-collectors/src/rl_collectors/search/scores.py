@@ -13,13 +13,17 @@ class Edges(NamedTuple):
     """What some nodes know of their actions, each `[node, action]`. Returns are scaled to [0, 1]."""
 
     legal: Tensor
+    """True for the actions that may be taken."""
     prior: Tensor
+    """The network's probability of each action, with any noise at the root. Uniform without a network."""
     visits: Tensor
+    """How many simulations have taken each action."""
     weight: Tensor
     """The sum, over the visits, of 1 / the chance of that choice: `visits`, unless the score `draws`."""
     mean: Tensor
     """Of the mover's returns, by those weights. Before the first visit it is the node's own value."""
     variance: Tensor
+    """The variance of each action's returns."""
 
     @property
     def total_visits(self) -> Tensor:
@@ -34,7 +38,8 @@ class Score(ABC):
     """If true, the scores are probabilities, and the search draws from them instead."""
 
     @abstractmethod
-    def __call__(self, edges: Edges) -> Tensor: ...
+    def __call__(self, edges: Edges) -> Tensor:
+        """The score of each action, `[node, action]`."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,11 @@ class _Bonus(Score):
 
 @dataclass(frozen=True)
 class PUCT(_Bonus):
-    """AlphaZero's rule (Silver et al., 2018), and the only one that reads the prior."""
+    """AlphaZero's rule (Silver et al., 2018), and the only one that reads the prior.
+
+    An action's score is its mean return plus `c` times a bonus, which grows with its prior and falls with its
+    visits.
+    """
 
     c: float = 1.25
 
@@ -59,7 +68,10 @@ class PUCT(_Bonus):
 
 @dataclass(frozen=True)
 class UCB1(_Bonus):
-    """Each action once, then the highest upper confidence bound (Auer, Cesa-Bianchi and Fischer, 2002)."""
+    """Each action once, then the highest upper confidence bound (Auer, Cesa-Bianchi and Fischer, 2002).
+
+    `c` weights the bound's width against the mean return.
+    """
 
     c: float = math.sqrt(2)
 

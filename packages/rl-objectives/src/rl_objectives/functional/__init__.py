@@ -1,4 +1,11 @@
-"""The mathematics as pure functions: batched, unreduced and free of data-dependent branches."""
+"""The mathematics of the losses, as pure functions of tensors. All take batches.
+
+The returns and advantages share their arguments. `reward` is what each step earned, and `value` and
+`next_value` are the critic's estimates before and after it. `terminated` stops bootstrapping. `truncated` and
+the last step stop the trace, and bootstrap from `next_value`. Steps where `mask` is false may hold anything:
+they give 0, and end the trace before them. These tensors and the results all have one shape, with time as the
+last dimension. `gamma` is the discount, and `lmbda` the decay of the trace.
+"""
 
 from ..shapes import require_same_shape
 from .latents import balanced_kl, symexp, symlog, uniform_mix

@@ -7,14 +7,14 @@ from ..shapes import require_same_shape
 
 
 def symlog(x: Tensor) -> Tensor:
-    """About `x` near 0, and logarithmic far from it on both sides."""
+    """`sign(x) * log(1 + |x|)`, which is about `x` near 0 and logarithmic far from it."""
     # Not `x.sign()`, which is 0 at 0 and would give a slope of 0 there.
     sign = torch.ones_like(x).copysign(x.detach())
     return sign * (sign * x).log1p()
 
 
 def symexp(x: Tensor) -> Tensor:
-    """The inverse of `symlog`."""
+    """`sign(x) * (exp(|x|) - 1)`, the inverse of `symlog`."""
     sign = torch.ones_like(x).copysign(x.detach())
     return sign * (sign * x).expm1()
 

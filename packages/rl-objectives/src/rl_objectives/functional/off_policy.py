@@ -22,6 +22,8 @@ def importance_sampling(
     Arguments are whole episodes `[..., episode, time]`, and `log_ratio` is the target's log-probability of
     each action less the behaviour's. `per_decision` weights a reward only by the actions up to it. `weighted`
     divides the weights by their mean over the episodes, which adds bias and removes much variance.
+
+    `mask` is false on the padding after an episode's end. Returns `[..., episode]`, discounted by `gamma`.
     """
     require_same_shape(reward=reward, log_ratio=log_ratio, mask=mask)
     if reward.ndim < 2:

@@ -17,7 +17,12 @@ def importance_ratio(log_ratio: Tensor) -> Tensor:
 def clipped_surrogate(
     log_ratio: Tensor, advantage: Tensor, *, clip: float = 0.2, clip_high: float | None = None
 ) -> Tensor:
-    """PPO's clipped loss (Schulman et al., 2017). `clip_high` sets the upper margin apart from the lower."""
+    """PPO's clipped loss for each step (Schulman et al., 2017).
+
+    `log_ratio` is each action's log-probability under the new policy less that under the old, and `advantage`
+    has the same shape. The ratio is clipped to between `1 - clip` and `1 + clip`, or up to `1 + clip_high` if
+    that is given.
+    """
     require_same_shape(log_ratio=log_ratio, advantage=advantage)
     ratio, cost = importance_ratio(log_ratio), -advantage
     fixed = ratio.detach()
@@ -26,19 +31,28 @@ def clipped_surrogate(
 
 
 def sampled_kl(log_ratio: Tensor) -> Tensor:
-    """An unbiased, non-negative estimate of KL(q || p) from `log p - log q` at samples of q."""
+    """An unbiased, non-negative estimate of KL(q || p) for each sample of q.
+
+    `log_ratio` is `log p - log q` at those samples. Take the mean of the result.
+    """
     log_ratio = log_ratio.clamp(max=_MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
 
 def kl_surrogate(log_ratio: Tensor, advantage: Tensor, *, coef: float | Tensor) -> Tensor:
-    """PPO's loss with a penalty on KL(old || new) in place of clipping."""
+    """PPO's loss for each step, with `coef` times KL(old || new) as a penalty in place of clipping.
+
+    `log_ratio` and `advantage` are as in `clipped_surrogate`.
+    """
     require_same_shape(log_ratio=log_ratio, advantage=advantage)
     return coef * sampled_kl(log_ratio) - importance_ratio(log_ratio) * advantage
 
 
 def standardize(value: Tensor, mask: Tensor | None = None, *, eps: float = 1e-8) -> Tensor:
-    """Zero mean and unit sample deviation over all valid elements. The others, and a lone one, give 0."""
+    """`value` less its mean, divided by its sample deviation plus `eps`.
+
+    Only elements where `mask` is true count. The others give 0, and so does a lone element.
+    """
     if mask is None:
         deviation, mean = torch.std_mean(value, correction=1 if value.numel() > 1 else 0)
         return (value - mean) / (deviation + eps)
@@ -54,8 +68,10 @@ def group_advantage(
 ) -> Tensor:
     """Standardises `[prompt, sample]` rewards within each prompt (GRPO; Shao et al., 2024).
 
-    A NaN or infinite reward is missing: it is left out of its group and gets advantage 0.
-    `scale=False` only subtracts the mean (Dr. GRPO); `leave_one_out` takes the mean of the others (RLOO).
+    A NaN or infinite reward is missing: it is left out of its group and gets advantage 0. `scale=False` only
+    subtracts the mean (Dr. GRPO); `leave_one_out` takes the mean of the others (RLOO).
+
+    Returns advantages in the shape of `rewards`. `eps` is added to the deviation before dividing.
     """
     if rewards.ndim == 0 or rewards.shape[-1] == 0:
         raise ValueError(f"rewards has shape {list(rewards.shape)}, but needs [prompt, sample].")

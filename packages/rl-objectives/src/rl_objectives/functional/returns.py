@@ -74,7 +74,10 @@ def _shift(value: Tensor) -> Tensor:
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, *, gamma: float | Tensor) -> Tensor:
-    """TD(0): the one-step bootstrapped return. A truncated step still bootstraps."""
+    """TD(0): each step's `reward` plus `gamma` times `next_value`, or the reward alone where `terminated`.
+
+    A truncated step still bootstraps. The tensors have one shape, which need not include time.
+    """
     require_same_shape(reward=reward, next_value=next_value, terminated=terminated)
     if isinstance(gamma, Tensor) and gamma.ndim:
         require_same_shape(reward=reward, gamma=gamma)
@@ -93,7 +96,10 @@ def gae(
     *,
     mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation (Schulman et al., 2016): the advantage and the value target."""
+    """Generalised advantage estimation (Schulman et al., 2016). Returns the advantage and the value target.
+
+    `lmbda` moves from one-step errors at 0 to whole returns at 1. The target is the advantage plus `value`.
+    """
     require_same_shape(reward=reward, value=value)
     error = td_target(reward, next_value, terminated, gamma=gamma) - value
     advantage = _trace(error, gamma * lmbda, terminated, truncated, mask)
@@ -110,7 +116,10 @@ def td_lambda(
     *,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """The lambda-return (Sutton, 1988). `gamma` may be a tensor of per-step discounts."""
+    """Each step's lambda-return (Sutton, 1988), from the one-step return at `lmbda=0` to `td_one` at 1.
+
+    `gamma` may be a tensor with a discount for each step.
+    """
     require_same_shape(reward=reward, terminated=terminated, truncated=truncated, mask=mask)
     target = td_target(reward, next_value, terminated, gamma=gamma)
     followed = _shift(torch.ones_like(reward, dtype=torch.bool) if mask is None else mask)
@@ -129,14 +138,14 @@ def td_one(
     *,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """TD(1): the discounted rewards, bootstrapped only where an episode is cut short."""
+    """TD(1): each step's discounted rewards to come, plus `next_value` where an episode is cut short."""
     return td_lambda(reward, next_value, terminated, truncated, gamma, 1.0, mask=mask)
 
 
 def reward_to_go(
     reward: Tensor, terminated: Tensor, truncated: Tensor, gamma: float = 1.0, *, mask: Tensor | None = None
 ) -> Tensor:
-    """The discounted sum of the episode's remaining rewards, without any bootstrap."""
+    """For each step, the discounted sum of its episode's remaining rewards, without any bootstrap."""
     return _trace(
         reward if reward.is_floating_point() else reward.float(), gamma, terminated, truncated, mask
     )
@@ -156,9 +165,10 @@ def vtrace(
     max_c: float = 1.0,
     mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """V-trace (Espeholt et al., 2018): the importance-weighted advantage and the value target.
+    """V-trace (Espeholt et al., 2018). Returns the importance-weighted advantage and the value target.
 
-    `log_ratio` is the action's log-probability under the learner less that under the behaviour policy.
+    `log_ratio` is the action's log-probability under the learner less that under the behaviour policy. The
+    ratio is capped at `max_rho` where it weights a step's error, and at `max_c` where it continues the trace.
     """
     require_same_shape(reward=reward, value=value, log_ratio=log_ratio)
     ratio = log_ratio.detach().exp()

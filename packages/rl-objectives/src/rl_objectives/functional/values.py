@@ -8,7 +8,7 @@ from ..shapes import require_same_shape
 
 
 def greedy(values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The index of the best legal action along the last dimension."""
+    """The index of the highest of `values` along the last dimension, among those where `mask` is true."""
     if mask is not None:
         require_same_shape(values=values, action_mask=mask)
         values = torch.where(mask, values, -torch.inf)
@@ -16,23 +16,31 @@ def greedy(values: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, *, clip: float) -> Tensor:
-    """The worse of the squared errors of `value` and of `value` held within `clip` of `old_value`."""
+    """PPO's clipped value loss for each step.
+
+    It is the larger of two squared errors to `target`: that of `value`, and that of `value` held within
+    `clip` of `old_value`.
+    """
     require_same_shape(value=value, old_value=old_value, target=target)
     held = old_value + (value - old_value).clamp(-clip, clip)
     return torch.maximum((value - target).square(), (held - target).square())
 
 
 def expectile_loss(prediction: Tensor, target: Tensor, *, expectile: float) -> Tensor:
-    """Squared error weighted by `expectile` where the target is higher, else by `1 - expectile`."""
+    """The squared error of each `prediction`, weighted by `expectile` where `target` is higher.
+
+    Where the target is lower, the weight is `1 - expectile`.
+    """
     require_same_shape(prediction=prediction, target=target)
     error = target - prediction
     return torch.where(error > 0, expectile * error, (1 - expectile) * error) * error
 
 
 def quantile_loss(quantiles: Tensor, targets: Tensor, *, kappa: float = 1.0) -> Tensor:
-    """Quantile Huber loss (Dabney et al., 2018) of `[..., n]` quantiles against `[..., m]` samples.
+    """The quantile Huber loss (Dabney et al., 2018) of `[..., n]` `quantiles` against `[..., m]` `targets`.
 
-    The quantiles sit at (i + 0.5) / n. Returns the mean over all pairs; `kappa=0` gives the pinball loss.
+    The quantiles sit at (i + 0.5) / n. Returns `[...]`, the mean over all pairs. Errors below `kappa` count
+    quadratically, so `kappa=0` gives the pinball loss.
     """
     if quantiles.shape[:-1] != targets.shape[:-1]:
         raise ValueError(
@@ -57,12 +65,16 @@ def categorical_support(like: Tensor, v_min: float, v_max: float) -> Tensor:
 
 
 def categorical_mean(logits: Tensor, v_min: float, v_max: float) -> Tensor:
-    """The expected return of `[..., atoms]` logits over the even support."""
+    """The expected return `[...]` of `[..., atoms]` `logits` over even atoms from `v_min` to `v_max`."""
     return logits.softmax(-1) @ categorical_support(logits, v_min, v_max)
 
 
 def categorical_projection(atoms: Tensor, probs: Tensor, v_min: float, v_max: float) -> Tensor:
-    """Moves the mass `probs` at `atoms` to its neighbours on the even support (Bellemare et al., 2017)."""
+    """Projects a distribution onto evenly spaced atoms from `v_min` to `v_max` (Bellemare et al., 2017).
+
+    `probs` is the mass at the places `atoms`, both `[..., n]`. Each mass is split between its two neighbours
+    among n even atoms. Returns their probabilities, `[..., n]`.
+    """
     require_same_shape(atoms=atoms, probs=probs)
     last = atoms.shape[-1] - 1
     position = ((atoms - v_min) * (last / (v_max - v_min))).clamp(0, last)

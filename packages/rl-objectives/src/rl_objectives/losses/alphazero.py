@@ -13,8 +13,9 @@ from .steps import Steps
 class AlphaZeroLoss(ActorCriticLoss):
     """The cross-entropy to `search_policy`, and the squared error to `value_target` (Silver et al., 2018).
 
-    `actor(observation)` returns a categorical distribution. The paper's third term is the optimizer's weight
-    decay. The priority is the absolute value error.
+    `actor(observation)` returns a categorical distribution, and `critic(observation)` one value for each
+    step. `value_coef` weights the value's term. The paper's third term is the optimizer's weight decay. The
+    priority is the absolute value error.
     """
 
     def __init__(

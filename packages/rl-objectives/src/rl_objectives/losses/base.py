@@ -14,11 +14,14 @@ Reduction = Literal["mean", "sum", "none"]
 
 @dataclass(frozen=True)
 class LossOutput:
-    """`loss` is what to minimise. `metrics` are detached scalars; `priority` is detached and per step."""
+    """What a loss returns. Adding two adds their losses and joins their metrics."""
 
     loss: Tensor
+    """What to minimise: a scalar, or one number for each step with `reduction="none"`."""
     metrics: dict[str, Tensor]
+    """Detached scalars, for logs."""
     priority: Tensor | None = None
+    """A detached error for each step, for prioritized replay. Not every loss has one."""
 
     def __add__(self, other: "LossOutput") -> "LossOutput":
         priority = other.priority if self.priority is None else self.priority
@@ -26,10 +29,15 @@ class LossOutput:
 
 
 class Loss(nn.Module):
-    """A loss over a TensorDict with any number of batch dimensions, which it never changes.
+    """The base of all losses. Call one with a TensorDict of any batch shape, and it returns a `LossOutput`.
 
-    Each step's loss is multiplied by its `weight`, and is 0 where `mask` is false. `reduction="mean"` divides
-    their sum by the number of valid steps.
+    It never changes the batch. Each step's loss is multiplied by the batch's `weight`, and is 0 where its
+    `mask` is false.
+
+    Args:
+        keys: Where the entries are in the batch, if not under the usual names.
+        reduction: "mean" divides the sum of the steps' losses by the number of valid steps. The others are
+            "sum" and "none".
     """
 
     def __init__(self, *, keys: Keys | None = None, reduction: Reduction = "mean") -> None:

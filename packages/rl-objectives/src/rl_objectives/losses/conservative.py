@@ -35,7 +35,12 @@ class _Penalty(nn.Module):
 
 
 class DiscreteCQLLoss(DQNLoss):
-    """DQN with a penalty on the gap: the log-sum-exp of the legal actions' values, less the taken one's."""
+    """Conservative Q-learning (Kumar et al., 2020) for discrete actions: DQN with a penalty.
+
+    The penalty is `penalty_weight` times a gap: the log-sum-exp of the legal actions' values, less the value
+    of the action taken. With `target_gap`, a learned multiplier holds the gap there. Give the parameters of
+    `penalty` to the optimizer then.
+    """
 
     def __init__(
         self,
@@ -57,11 +62,15 @@ class DiscreteCQLLoss(DQNLoss):
 
 
 class CQLLoss(SACLoss):
-    """SAC with that penalty, for continuous actions in [-1, 1]. The critic gets a further batch dimension.
+    """Conservative Q-learning (Kumar et al., 2020) for continuous actions in [-1, 1]: SAC with a penalty.
+
+    The penalty is `penalty_weight` times a gap: the log-sum-exp of the values of all actions, less the value
+    of the action taken. With `target_gap`, a learned multiplier holds the gap there. Give the parameters of
+    `penalty` to the critic's optimizer then.
 
     The log-sum-exp is importance-sampled from `samples` actions each of a uniform distribution, the policy
-    and the policy at the next step. As in the authors' code, the target has no entropy bonus. With
-    `max_backup` it takes the best of `samples` next actions.
+    and the policy at the next step. So the critic gets a further batch dimension. As in the authors' code,
+    the target has no entropy bonus. With `max_backup` it takes the best of `samples` next actions.
     """
 
     def __init__(

@@ -38,7 +38,11 @@ def _call_frozen(module: nn.Module, *inputs: Any) -> Tensor:
 
 
 class ActionCriticLoss(ActorCriticLoss):
-    """Regresses every critic on one target. Subclasses give the next value and the actor's term."""
+    """Every critic is regressed on one target, which is discounted by `gamma`.
+
+    `critic(observation, action)` returns `[ensemble, *batch]`. One plain critic, or a list of them, works
+    too. The priority is the critics' mean absolute TD error.
+    """
 
     _per_step: str | None = None  # the name of the critic's last dimension, if it gives more than one number
     _has_target = True

@@ -44,7 +44,8 @@ class DDPGLoss(ActionCriticLoss):
 class TD3Loss(DDPGLoss):
     """TD3 (Fujimoto et al., 2018): DDPG with two critics, and noise on the target's continuous actions.
 
-    Those actions are then held within ±`max_action`. To delay the actor, call `actor_loss` less often.
+    The noise has the deviation `target_noise` and is clipped to ±`noise_clip`. The actions are then held
+    within ±`max_action`. To delay the actor, call `actor_loss` less often.
     """
 
     def __init__(

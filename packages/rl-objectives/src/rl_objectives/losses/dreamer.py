@@ -26,6 +26,14 @@ class WorldModelLoss(Loss):
 
     A row counts up to the end of its first episode. A step's loss, which is also its priority, is that of
     predicting its outcome. The first step's also has the terms of the row's first observation.
+
+    Beside the usual fields, the output has `latent`, from which imagination can start.
+
+    Args:
+        reconstruction_coef: The weight of the decoder's error.
+        dynamics_coef: The weight of the KL divergence that trains the prior.
+        representation_coef: The weight of the KL divergence that trains the posterior.
+        free_nats: Below this, neither divergence has a gradient.
     """
 
     def __init__(
@@ -79,6 +87,9 @@ class DreamerLoss(Loss):
     much as the discount and the chance of reaching it leave. Advantages are divided by the running distance
     between the 5th and 95th percentile of the returns, if that exceeds 1. Each call in training mode moves
     those percentiles by `scale_rate`.
+
+    `actor(latent)` returns a distribution, whose entropy is rewarded with the weight `entropy_coef`. `gamma`
+    and `lmbda` are those of the lambda-return. Call `update_targets` after each gradient step.
     """
 
     percentiles: Tensor

@@ -59,7 +59,7 @@ class BCLoss(Loss):
 class OnlineDTLoss(MaxEntropyLoss):
     """Online Decision Transformer (Zheng et al., 2022): likelihood, with the entropy held at a target.
 
-    The options are SAC's.
+    `actor(observation)` returns the distribution under which the batch's actions should be likely.
     """
 
     def __init__(self, actor: nn.Module, *, alpha: float = 0.1, **options: Any) -> None:

@@ -16,12 +16,14 @@ from .steps import Key, Steps, map_tensors
 
 
 class MixedQLoss(DQNLoss):
-    """`networks` maps each group to a network that gives `[*batch, agents, actions]`.
+    """Q-learning of a team's value, which a `mixer` forms from its agents' values: VDN and QMIX.
 
-    Observations, actions, action masks and `present` have an entry for each group; the reward and the flags
-    are the team's. `mixer(values, state)` gets all agents' values, with 0 for those that are absent. Its
-    state is the entry `state`, or else the agents' observations side by side. The successors of `present` and
-    `state` are under "next".
+    `networks` maps each group to a network that gives `[*batch, agents, actions]`. Observations, actions,
+    action masks and `present` have an entry for each group. The reward and the flags are the team's.
+
+    `mixer(values, state)` gets all agents' values, with 0 for those that are absent. Its state is the entry
+    that `state` names, or else the agents' observations side by side. The successors of `present` and `state`
+    are under "next".
     """
 
     def __init__(

@@ -42,7 +42,11 @@ def with_advantage(
     lmbda: float = 0.95,
     keys: Keys | None = None,
 ) -> TensorDictBase:
-    """A shallow copy of a `[..., time]` rollout with GAE's `advantage` and `value_target`, and `value`."""
+    """A shallow copy of a `[..., time]` `rollout`, with the entries `advantage`, `value_target` and `value`.
+
+    `critic(observation)` gives the values, without gradients. `gamma` and `lmbda` are those of `gae`, and
+    `keys` should be the ones that the loss gets.
+    """
     keys = keys or Keys()
     steps = Steps(rollout, keys)
     value = _state_value(critic, steps)
@@ -51,6 +55,16 @@ def with_advantage(
 
 
 class _PolicyGradientLoss(ActorCriticLoss):
+    """`actor(observation)` returns a distribution, and `critic(observation)` one value for each step.
+
+    The priority is the absolute value error, or without a critic the absolute advantage.
+
+    Args:
+        entropy_coef: The weight of a bonus for the policy's entropy.
+        value_coef: The weight of the critic's squared error.
+        normalize_advantage: Whether to standardise the advantages of each batch.
+    """
+
     def __init__(
         self,
         actor: nn.Module,
@@ -137,8 +151,9 @@ class ReinforceLoss(_PolicyGradientLoss):
 class PPOLoss(_PolicyGradientLoss):
     """Proximal policy optimisation (Schulman et al., 2017). Reads `log_prob`, `advantage` and `value_target`.
 
-    With `kl_target`, a KL penalty takes the place of clipping: call `adapt_kl` once for each rollout.
-    `value_clip` also reads `value`, the critic's output at collection.
+    A probability ratio stops counting once it has moved `clip` from 1. With `kl_target`, a KL penalty takes
+    the place of clipping. Its weight starts at `kl_coef`: call `adapt_kl` once for each rollout. `value_clip`
+    limits in the same way how far a value may move from `value`, the critic's output at collection.
     """
 
     kl_coef: Tensor
@@ -190,7 +205,11 @@ class PPOLoss(_PolicyGradientLoss):
 
 
 class ImpalaLoss(_PolicyGradientLoss):
-    """Actor-critic with V-trace (Espeholt et al., 2018) on `[..., time]` rollouts of an older policy."""
+    """Actor-critic with V-trace (Espeholt et al., 2018) on `[..., time]` rollouts of an older policy.
+
+    It reads `log_prob` and the entries under `next`. `gamma`, `lmbda`, `max_rho` and `max_c` are those of
+    `vtrace`.
+    """
 
     def __init__(
         self,

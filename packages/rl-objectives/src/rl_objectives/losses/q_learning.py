@@ -14,6 +14,12 @@ from .steps import Steps
 
 
 class _QLoss(Loss):
+    """Actions are indices or one-hot vectors, and the target is discounted by `gamma`.
+
+    With `double`, the online `network` picks the next action and the target network values it. Without it,
+    the target network does both.
+    """
+
     _per_action: tuple[str, ...] = ()  # the names of the output's dimensions after the actions
 
     def __init__(
@@ -59,7 +65,10 @@ class _QLoss(Loss):
 
 
 class DQNLoss(_QLoss):
-    """Deep Q-learning (Mnih et al., 2015), by default with the online network picking the next action."""
+    """Deep Q-learning (Mnih et al., 2015). `network(observation)` returns values `[*batch, actions]`.
+
+    `error` is "huber" or "squared". The priority is the absolute TD error.
+    """
 
     def __init__(
         self, network: nn.Module, *, error: Literal["huber", "squared"] = "huber", **options: Any
@@ -76,7 +85,10 @@ class DQNLoss(_QLoss):
 
 
 class C51Loss(_QLoss):
-    """Categorical Q-learning (Bellemare et al., 2017) on logits over even atoms from `v_min` to `v_max`."""
+    """Categorical Q-learning (Bellemare et al., 2017) on logits over even atoms from `v_min` to `v_max`.
+
+    `network(observation)` returns `[*batch, actions, atoms]`. The priority is the cross-entropy.
+    """
 
     _per_action = ("atoms",)
 
@@ -101,7 +113,11 @@ class C51Loss(_QLoss):
 
 
 class QRDQNLoss(_QLoss):
-    """Quantile regression Q-learning (Dabney et al., 2018). The loss is summed over the quantiles."""
+    """Quantile regression Q-learning (Dabney et al., 2018). The loss is summed over the quantiles.
+
+    `network(observation)` returns `[*batch, actions, quantiles]`, and `kappa` is that of `quantile_loss`. The
+    priority is the mean over the quantiles.
+    """
 
     _per_action = ("quantiles",)
 

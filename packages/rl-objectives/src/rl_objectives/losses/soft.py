@@ -18,11 +18,12 @@ _DISCRETE = (Categorical, MultiCategorical)
 
 
 class MaxEntropyLoss(Loss):
-    """Rewards a policy's entropy, by a temperature that it learns.
+    """The policy's entropy is rewarded, with a temperature that starts at `alpha`.
 
-    The temperature starts at `alpha`, and `log_alpha` learns to hold the entropy at a target. The continuous
-    heads' target is `target_entropy` in all, by default -1 for each dimension. A discrete head's is
-    `target_entropy_ratio` times the log of its number of legal actions, so it can be met under any mask.
+    With `learn_alpha`, the parameter `log_alpha` learns to hold the entropy at a target, so give it to the
+    actor's optimizer. The continuous heads' target is `target_entropy` in all, by default -1 for each
+    dimension. A discrete head's is `target_entropy_ratio` times the log of its number of legal actions, so it
+    can be met under any mask.
     """
 
     def __init__(
@@ -81,7 +82,10 @@ class MaxEntropyLoss(Loss):
 
 
 class SACLoss(MaxEntropyLoss, ActionCriticLoss):
-    """Soft actor-critic (Haarnoja et al., 2018), for continuous, Gumbel-softmax and composite policies."""
+    """Soft actor-critic (Haarnoja et al., 2018), for continuous, Gumbel-softmax and composite policies.
+
+    `actor(observation)` returns a distribution with `rsample`.
+    """
 
     def __init__(self, actor: nn.Module, critic: Critic, **options: Any) -> None:
         super().__init__(actor, critic, **options)

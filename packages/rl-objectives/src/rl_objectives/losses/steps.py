@@ -15,9 +15,22 @@ Key = str | tuple[str, ...]
 
 @dataclass(frozen=True)
 class Keys:
-    """Where a loss finds each entry. The critic's observations default to the actor's.
+    """Where a loss finds each entry of a batch: a name, or a tuple of names for a nested entry.
 
-    `discount`, `mask`, `weight` and the action masks are used if the batch has them; None ignores them.
+    Args:
+        observation, next_observation: What the actor or the Q-network reads, before and after the step.
+        critic_observation, next_critic_observation: What the critic reads, by default the same. In
+            Q-learning, the second is the target network's input.
+        action, log_prob: The action taken, and its log-probability under the policy that took it.
+        reward, terminated, truncated: The step's outcome.
+        advantage, value_target, value: What `with_advantage` adds.
+        search_policy: A tree search's shares of visits, for `AlphaZeroLoss`.
+        expert: Holds the expert's observation and action, for `GAILLoss`.
+        action_mask, next_action_mask: The legal actions. This and the following are used if the batch has
+            them, and None ignores them.
+        discount: Takes the place of `gamma` and `terminated` in an n-step row.
+        mask: False on padding.
+        weight: Each step's importance weight.
     """
 
     observation: Key = "observation"

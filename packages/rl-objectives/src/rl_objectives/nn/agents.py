@@ -50,7 +50,12 @@ class AgentNetwork(nn.Module):
 
 
 class AgentMLP(nn.Module):
-    """An `AgentNetwork` of `MLP`s, in which separate weights cost one batched product a layer."""
+    """An `MLP` for each of `agents` agents: `[*batch, agents, in_features]` to `[*batch, agents, out]`.
+
+    With `shared`, all agents have the same weights. Separate weights cost one batched product a layer. With
+    `centralized`, each network reads the inputs of all agents. `hidden`, `out_features`, `activation` and
+    other options are those of `MLP`.
+    """
 
     def __init__(
         self,
@@ -98,6 +103,8 @@ class QMixer(nn.Module):
 
     It is a network of one hidden layer of `width`, whose weights are computed from `[*batch, state_features]`
     by networks with the layers `hidden`.
+
+    Call it with values `[*batch, agents]` and the state. It returns `[*batch]`.
     """
 
     def __init__(self, state_features: int, agents: int, width: int = 32, hidden: Sequence[int] = ()) -> None:

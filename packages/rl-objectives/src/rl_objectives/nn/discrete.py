@@ -21,7 +21,7 @@ def _one_hot(index: Tensor, logits: Tensor) -> Tensor:
 
 
 class Categorical(Distribution):
-    """One of n choices, as an integer."""
+    """One of n choices, as an integer. `logits` is `[*batch, n]`, and an action is `[*batch]`."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
@@ -73,7 +73,10 @@ class Categorical(Distribution):
 
 
 class Ordinal(Categorical):
-    """One of n ordered choices, where neighbours get similar probabilities (Tang and Agrawal, 2020)."""
+    """One of n ordered choices, where neighbours get similar probabilities (Tang and Agrawal, 2020).
+
+    `scores` is `[*batch, n]`. Each score says how much likelier a choice is than the one before, in logits.
+    """
 
     def __init__(self, scores: Tensor) -> None:
         # The paper's sum of log sigmoid(s) up to i and log(1 - sigmoid(s)) after it is this plus a constant.

@@ -41,10 +41,17 @@ class _ImageEncoder(nn.Module):
 
 
 class ConvNet(_ImageEncoder):
-    """Convolutions over `[*batch, channels, height, width]`, or `[*batch, channels, depth, height, width]`.
+    """Convolutions over images `[*batch, channels, height, width]`, giving `[*batch, out_features]`.
 
-    The defaults are DQN's network (Mnih et al., 2015). Each kernel, stride and padding is one number, or one
-    for each spatial dimension. uint8 input is scaled to [0, 1]. `out_features=None` drops the dense layer.
+    The defaults are DQN's network (Mnih et al., 2015). uint8 input is scaled to [0, 1].
+
+    Args:
+        in_shape: The shape of one image. With a depth before the height, the convolutions are 3-D.
+        channels: The output channels of each convolution.
+        kernels, strides: Those of each convolution: one number, or one for each spatial dimension.
+        out_features: The width of a dense layer at the end. None leaves it out.
+        activation: As in `MLP`.
+        padding: That of all the convolutions.
     """
 
     def __init__(
@@ -82,7 +89,11 @@ class ConvNet(_ImageEncoder):
 
 
 class ImpalaResNet(_ImageEncoder):
-    """IMPALA's residual network (Espeholt et al., 2018) over `[*batch, channels, height, width]`."""
+    """IMPALA's residual network (Espeholt et al., 2018) over `[*batch, channels, height, width]`.
+
+    Each entry of `channels` makes a stage: a convolution, pooling to half the size, and two residual blocks.
+    `in_shape`, `out_features`, `activation` and the scaling of uint8 are as in `ConvNet`.
+    """
 
     def __init__(
         self,
@@ -110,7 +121,8 @@ class ImpalaResNet(_ImageEncoder):
 class MultiInput(nn.Module):
     """Encodes each named entry of a dict or TensorDict, and joins the features in the order given.
 
-    Every encoder needs `out_features`. For nested observations, an encoder can be a `MultiInput` itself.
+    `encoders` maps each name to a module that has `out_features`. For nested observations, an encoder can be
+    a `MultiInput` itself.
     """
 
     def __init__(self, encoders: Mapping[Any, nn.Module]) -> None:

@@ -18,7 +18,9 @@ class Memory(nn.Module):
     """
 
     state_size: int
+    """The width of the state."""
     out_features: int
+    """The width of the output."""
 
     def forward(self, x: Tensor, state: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
         if x.ndim != 3 or is_init.shape != x.shape[:2] or state.shape != (len(x), self.state_size):
@@ -83,7 +85,10 @@ class _Recurrent(Memory):
 
 
 class LSTM(_Recurrent):
-    """LSTM memory. The state holds every layer's output, then every layer's cell."""
+    """An LSTM over `in_features` inputs, with `layers` layers of `hidden` units. Its output is `hidden` wide.
+
+    The state holds every layer's output, then every layer's cell.
+    """
 
     def __init__(self, in_features: int, hidden: int = 128, layers: int = 1) -> None:
         super().__init__(nn.LSTM(in_features, hidden, layers, batch_first=True), vectors=2)
@@ -101,7 +106,10 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """GRU memory. The state holds every layer's output."""
+    """A GRU over `in_features` inputs, with `layers` layers of `hidden` units. Its output is `hidden` wide.
+
+    The state holds every layer's output.
+    """
 
     def __init__(self, in_features: int, hidden: int = 128, layers: int = 1) -> None:
         super().__init__(nn.GRU(in_features, hidden, layers, batch_first=True), vectors=1)
@@ -146,6 +154,9 @@ class Transformer(Memory):
     """Causal transformer memory. Each layer attends to the episode's last `context` steps, this one included.
 
     The state holds each layer's last `context - 1` inputs, then the number of them that are of this episode.
+
+    It maps `in_features` to `hidden`, through `layers` blocks with `heads` heads each. `heads` must divide
+    `hidden`.
     """
 
     def __init__(

@@ -88,11 +88,18 @@ class _Stack(nn.Module):
 
 
 class MLP(_Stack):
-    """`[*batch, in_features]` to `[*batch, out_features]`, or to `[ensemble, *batch, out_features]`.
+    """A fully connected network, from `[*batch, in_features]` to `[*batch, out_features]`.
 
-    Each hidden layer is linear, dropout, layer norm (with `norm="layer"`), activation. `norm="batch"` puts
-    `BatchRenorm` before every linear layer, as in CrossQ. Without `out_features`, the last hidden layer is
-    the output. `linear` replaces the linear layers, for instance by `NoisyLinear`.
+    Each hidden layer is linear, then dropout, layer norm and the activation.
+
+    Args:
+        hidden: The widths of the hidden layers.
+        out_features: Without it, the last hidden layer is the output.
+        activation: "relu", "tanh", "elu", "gelu", "silu", "mish", "leaky_relu", or a module's class.
+        norm: "layer" for layer norm. "batch" puts `BatchRenorm` before every linear layer, as in CrossQ.
+        dropout: The chance that a hidden unit is dropped.
+        linear: A class to use for the linear layers, such as `NoisyLinear`.
+        ensemble: Makes this many independent networks, and the output `[ensemble, *batch, out_features]`.
     """
 
     def __init__(
@@ -136,7 +143,10 @@ class Residual(nn.Sequential):
 
 
 class SimBa(_Stack):
-    """Pre-norm residual blocks (Lee et al., 2025), shaped like `MLP`. Standardise its input first."""
+    """A network of `blocks` pre-norm residual blocks of `width` units (Lee et al., 2025).
+
+    `in_features`, `out_features` and `ensemble` are as in `MLP`. Standardise its input first.
+    """
 
     def __init__(
         self,
@@ -159,9 +169,10 @@ class SimBa(_Stack):
 
 
 class QHead(nn.Module):
-    """Action values `[*batch, actions]`, or with `atoms` logits or quantiles `[*batch, actions, atoms]`.
+    """From `[*batch, in_features]` to action values `[*batch, actions]`.
 
-    `dueling` adds a state value to centred advantages (Wang et al., 2016). Other options go to `MLP`.
+    With `atoms`, it gives logits or quantiles `[*batch, actions, atoms]` instead. `dueling` adds a state
+    value to centred advantages (Wang et al., 2016). `hidden` and other options go to `MLP`.
     """
 
     def __init__(
@@ -189,7 +200,10 @@ class QHead(nn.Module):
 
 @torch.no_grad()
 def init_orthogonal(network: Network, gain: float = math.sqrt(2), last_gain: float | None = None) -> Network:
-    """Gives linear and convolutional layers orthogonal weights and zero biases; the last gets `last_gain`."""
+    """Gives the linear and convolutional layers of `network` orthogonal weights and zero biases.
+
+    The weights are scaled by `gain`, or in the last layer by `last_gain` if that is given. Returns `network`.
+    """
     layers = [
         m for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.Conv3d | EnsembleLinear)
     ]

@@ -10,7 +10,10 @@ from ..shapes import require_same_shape
 
 
 class NoisyLinear(nn.Linear):
-    """A linear layer with learned, factorised weight noise (Fortunato et al., 2018); plain in eval mode."""
+    """A linear layer with learned, factorised weight noise (Fortunato et al., 2018); plain in eval mode.
+
+    It maps `in_features` to `out_features`. The noise's scale starts at `sigma / sqrt(in_features)`.
+    """
 
     in_noise: Tensor
     out_noise: Tensor
@@ -39,6 +42,9 @@ class GSDE(nn.Module):
     """Generalised state-dependent exploration (Raffin et al., 2021): noise that is linear in the features.
 
     Act with `loc + gsde.noise(features)`, and score actions with `Normal(loc, gsde(features))`.
+
+    It maps `in_features` to noise for `actions` dimensions, through a random matrix for each of `num_envs`
+    envs. The log of the matrices' deviation is learned, and starts at `log_scale`.
     """
 
     directions: Tensor
@@ -72,6 +78,8 @@ class ConsistentDropout(nn.Module):
     """Dropout whose mask is recorded when acting and replayed when learning (Hausknecht and Wagener, 2022).
 
     A fresh mask in the update would change the log-probabilities although the weights had not moved.
+
+    `p` is the chance that a unit is dropped.
     """
 
     def __init__(self, p: float = 0.1) -> None:

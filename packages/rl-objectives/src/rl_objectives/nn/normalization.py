@@ -13,6 +13,12 @@ class BatchRenorm(nn.Module):
     It is plain batch normalisation for the first `warmup` training calls. With `ensemble`, the first
     dimension holds the members, each with its own statistics. While `mask` is set to a bool tensor with one
     element for each row, only the true rows count towards the statistics.
+
+    Args:
+        features: The size of the last dimension.
+        momentum: How far each training call moves the running statistics.
+        max_r, max_d: Limits on the scale and the shift that correct a batch's statistics to the running ones.
+        eps: Added to the variance.
     """
 
     running_mean: Tensor
@@ -81,6 +87,8 @@ class RunningMoments(nn.Module):
     """Standardises by the mean and variance of all that was given to `update`. Calling it changes nothing.
 
     The moments are kept in float64, for each element of the trailing `shape`.
+
+    `eps` is added to the variance, and the result is clipped to ±`clip`, unless that is None.
     """
 
     count: Tensor

@@ -33,6 +33,7 @@ class Target(nn.Module):
         return self.module(*inputs, **options)
 
     def train(self, mode: bool = True) -> Self:
+        """Leaves the copy in eval mode, whatever `mode` is."""
         return super().train(False)
 
     @torch.no_grad()

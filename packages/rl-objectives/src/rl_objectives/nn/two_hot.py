@@ -15,6 +15,7 @@ class TwoHot:
 
     @property
     def mean(self) -> Tensor:
+        """The expected number, `[...]`."""
         probs, half = self.logits.softmax(-1), len(self.support) // 2
         # Mirror bins cancel first. The outer ones are so large that a plain sum would drown in rounding.
         return (probs[..., -half:] - probs[..., :half].flip(-1)) @ self.support[-half:]
@@ -32,9 +33,10 @@ class TwoHot:
 
 
 class TwoHotHead(nn.Module):
-    """Features to a `TwoHot` whose bins are evenly spaced in symlog, from `-limit` to `limit`.
+    """From `[*batch, in_features]` to a `TwoHot` with `bins` bins.
 
-    It starts with zero weights, and so with a mean of exactly 0.
+    The bins are evenly spaced in symlog, from `-limit` to `limit`, so they reach to about ±e^`limit`. The
+    head starts with zero weights, and so with a mean of exactly 0.
     """
 
     support: Tensor

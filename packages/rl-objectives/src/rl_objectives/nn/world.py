@@ -19,6 +19,13 @@ class RSSM(nn.Module):
     The memory sums up all before a step, and is zeros at the start of an episode. The one-hot vectors are
     drawn from the posterior, which also sees the step's embedded observation, or from the prior, which does
     not. Actions are numbers in [-1, 1] and one-hot codes: a tensor, or a dict of such tensors.
+
+    Args:
+        embedding_features: The width of an embedded observation.
+        action_features: The width of an action, over all its parts.
+        memory: The width of the memory.
+        classes: The length of each one-hot vector.
+        unimix: The share of each distribution's mass that is spread evenly.
     """
 
     def __init__(
@@ -46,7 +53,7 @@ class RSSM(nn.Module):
         self.posterior_logits = network(memory + embedding_features, out_features=groups * classes)
 
     def advance(self, latent: Tensor, action: Any) -> Tensor:
-        """The memory of the next step."""
+        """The memory of the next step, after `action` is taken at `latent`."""
         if not isinstance(action, Tensor):
             action = torch.cat([action[name] for name in sorted(action.keys())], -1)
         if action.shape != (*latent.shape[:-1], self.action_features):
@@ -60,10 +67,11 @@ class RSSM(nn.Module):
         return torch.lerp(memory, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
 
     def prior(self, memory: Tensor) -> Tensor:
-        """Probabilities `[..., groups, classes]`."""
+        """Probabilities `[..., groups, classes]`, predicted from `memory` alone."""
         return uniform_mix(self.prior_logits(memory).unflatten(-1, self._grid), self.unimix)
 
     def posterior(self, memory: Tensor, embedding: Tensor) -> Tensor:
+        """Probabilities `[..., groups, classes]`, given `memory` and the `embedding` of the observation."""
         return uniform_mix(self.posterior_logits(memory, embedding).unflatten(-1, self._grid), self.unimix)
 
     def latent(self, memory: Tensor, probs: Tensor, *, sample: bool = True) -> Tensor:
@@ -158,7 +166,7 @@ def _stack(steps: list[Any]) -> Any:
 
 
 class ConvDecoder(nn.Module):
-    """Features to images `[*batch, channels, height, width]` of any size.
+    """From `[*batch, in_features]` to images of any `out_shape`: `[*batch, channels, height, width]`.
 
     Transposed convolutions double a map of at most 6 by 6. The last has `depth` input channels, and each
     earlier one twice as many as the next.

@@ -42,6 +42,8 @@ def _encoder_name(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(Config):
+    """The settings of every algorithm that acts in an env. Subclass it as a frozen pydantic dataclass."""
+
     tunable: ClassVar[Ranges] = {"activation": get_args(Activation)}
     resizable: ClassVar[Ranges] = {
         "hidden": (16, 512),
@@ -172,6 +174,7 @@ class Agent(Algorithm):
         return Task(config.env, config.env_options, config.preprocess, config._env_on)
 
     def make_encoder(self) -> Encoder:
+        """A new module from any observation to `out_features` numbers, as the config describes it."""
         config = self.config
         names = ("images", "encoder", "encoder_options", "activation", *_ENCODER_SIZES)
         options = {name: getattr(config, name) for name in names}
@@ -180,6 +183,7 @@ class Agent(Algorithm):
         return encoder
 
     def make_trunk(self, copies: int = 1) -> Trunk:
+        """A new encoder followed by any memory. With several `copies`, each has its own weights."""
         config = self.config
         width = memory_width(config.memory_size, config.memory)
         layers = config.memory_layers or (2 if config.memory == "transformer" else 1)
@@ -193,6 +197,7 @@ class Agent(Algorithm):
         return Trunk([self.make_encoder() for _ in range(copies)], memories[config.memory], width)
 
     def make_mlp(self, in_features: int, out_features: int, **options: Any) -> MLP:
+        """A new `MLP` with the config's `hidden` and `activation`. `options` go to it too."""
         network = MLP(in_features, self.config.hidden, out_features, self.config.activation, **options)
         # Unlike torch's, an ensemble's layers and BatchRenorm do not keep the width that they were given.
         for layer in list(network.layers)[: 2 if options.get("norm") == "batch" else 1]:

@@ -34,15 +34,22 @@ class Source(Protocol):
     def advance(self) -> Iterator[TensorDict]:
         """Takes some steps and yields the batches to learn from, if any."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Writes what is needed to go on into a checkpoint's `folder`."""
 
-    def load(self, folder: Path) -> None: ...
+    def load(self, folder: Path) -> None:
+        """Goes on from what `save` wrote into `folder`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases its envs, workers and files."""
 
 
 class Algorithm(nn.Module, ABC):
-    """Networks and their update, built from a config alone."""
+    """Networks and their update, built from a config alone.
+
+    A subclass names its `Config` class, and writes `source`, `update`, `policy` and `evaluate`. For one that
+    acts in an env, start from `extending.Agent`, which has the last two.
+    """
 
     Config: ClassVar[type[BaseConfig]]
     capturable = False
@@ -127,10 +134,12 @@ class Algorithm(nn.Module, ABC):
         }
 
     def snapshot(self) -> dict[str, Any]:
+        """The weights, the optimizers' state and the count of updates, as a checkpoint stores them."""
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return {"weights": self.state_dict(), "optimizers": optimizers, "updates": self.updates}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
+        """Loads what `snapshot` gave."""
         self.load_state_dict(snapshot["weights"])
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(snapshot["optimizers"][name])

@@ -39,7 +39,10 @@ _MOST_UNREAD = 4096
 
 
 class Trainer:
-    """One run. Get it from `Trainer.create` or `Trainer.load`."""
+    """One run, which can be trained, evaluated and resumed. Get it from `Trainer.create` or `Trainer.load`.
+
+    `name` is the algorithm's name, `config` holds the settings, and `algorithm` has the networks.
+    """
 
     _folder: RunFolder
 
@@ -116,10 +119,12 @@ class Trainer:
 
     @property
     def path(self) -> Path:
+        """The run folder."""
         return self._folder.path
 
     @property
     def steps(self) -> int:
+        """The steps taken so far, in the unit of the setting `steps`."""
         return self._tally.steps
 
     @property
@@ -410,6 +415,13 @@ def _crossed(before: int, after: int, interval: int) -> bool:
 def train(
     algorithm: str, *, quiet: bool = False, callbacks: Iterable[Callback] = (), **arguments: Any
 ) -> Trainer:
-    """`rl train`: creates a run from the arguments of `Trainer.create` and trains it to the end."""
+    """Trains `algorithm` in a new run folder, as `rl train` does. Returns the `Trainer`.
+
+    Args:
+        algorithm: A name from `rl list`, or `module:Class` for one of your own.
+        quiet: Hides the progress line.
+        callbacks: Instances of `Callback`, to be called during training.
+        **arguments: The algorithm's settings, and `out` and `config` as for `Trainer.create`.
+    """
     with distributed.process_group():
         return Trainer.create(algorithm, **arguments).run(quiet=quiet, callbacks=callbacks)

@@ -72,9 +72,11 @@ class Rollouts:
 
     @property
     def steps(self) -> int:
+        """The env steps taken so far."""
         return self._collector.frames
 
     def advance(self) -> Iterator[TensorDict]:
+        """Collects a rollout and yields it. After the update, it sends the new weights to any workers."""
         agent, config = self._agent, self._agent.config
         if config.schedules:
             agent.schedule(self.steps)  # The settings that it reads have moved.
@@ -139,6 +141,7 @@ class Rollouts:
         return torch.stack((size, done.sum())), sums, done
 
     def save(self, folder: Path) -> None:
+        """Writes the state of the envs and the collector into a checkpoint's `folder`."""
         state = {"collector": self._collector.state_dict(), "sums": self._sums.state_dict()}
         save_state(state | {"memory": self._agent._memory_layout()}, folder / _STATE)
 
@@ -165,4 +168,5 @@ class Rollouts:
         return fresh | {"frames": saved["frames"], "weights": saved["weights"]}
 
     def close(self) -> None:
+        """Ends the workers and closes the envs."""
         self._collector.close()

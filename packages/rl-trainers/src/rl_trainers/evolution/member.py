@@ -12,15 +12,18 @@ class Member:
     name: str
     """`GENERATION-SLOT`, both counted from 0."""
     parent: str | None
+    """The name of the member that it continues, or None in the first generation."""
     mutation: str
     """The kind that made it from its parent; or "elite", "kept", "given" or "drawn"."""
     genes: dict[str, Any]
     """The settings that evolution may change, as this member had them."""
     _: KW_ONLY
     first_step: int = 0
+    """The steps that its ancestors had taken when its generation began."""
     first_id: int = 0
     """In its replay buffer, that of the first step which it took itself."""
     steps: int = 0
+    """Those, and its own."""
     scores: list[float] = field(default_factory=list)
     """The window of mean evaluation returns: its latest ancestors', and last its own."""
     noise: float = 0.0

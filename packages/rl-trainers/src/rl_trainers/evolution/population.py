@@ -24,7 +24,10 @@ from .workers import Develop, workers
 
 
 class Population:
-    """Get it from `Population.create` or `Population.load`."""
+    """Runs that evolve together, as in `rl evolve`. Get it from `Population.create` or `Population.load`.
+
+    `name` is the algorithm's name, and `config` holds its settings and those of the population.
+    """
 
     _folder: PopulationFolder
 
@@ -81,6 +84,7 @@ class Population:
 
     @property
     def path(self) -> Path:
+        """The population's folder."""
         return self._folder.path
 
     @property
@@ -90,14 +94,14 @@ class Population:
 
     @property
     def fittest(self) -> Member:
-        """Of the latest generation."""
+        """The fittest member of the latest generation."""
         if not self.history:
             raise RunError(f"{self.path} has no complete generation yet.")
         return ranked(self.history[-1])[0]
 
     @property
     def total_steps(self) -> int:
-        """That all members of all generations have taken."""
+        """The steps that all members of all generations have taken."""
         return sum(member.steps - member.first_step for members in self.history for member in members)
 
     def run(self, *, quiet: bool = False) -> "Population":

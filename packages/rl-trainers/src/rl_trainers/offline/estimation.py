@@ -23,6 +23,8 @@ def estimate(
     `settings` are those of the algorithm fqe; the env and `gamma` default to the run's. Importance sampling
     is None unless the dataset has `log_prob` and the policy gives its actions a probability. It rests on
     about `effective_episodes` episodes.
+
+    With `quiet=False` it shows the progress of the fit.
     """
     trained = Trainer.load(run, device="cpu").config
     inherited = ("env", "env_options", "preprocess", "gamma")

@@ -37,6 +37,10 @@ def record(
     """Writes whole episodes to `out` until there are `episodes` or `steps`, and returns their returns.
 
     By default there are 100 episodes. The suffix of `out` picks the format, as in `datasets.write`.
+
+    The policy is that of the folder `run`, at its last checkpoint or at `checkpoint`. `epsilon` is the chance
+    of a random legal action, and `noise_scale` the deviation of noise on continuous actions, in units of half
+    their range. The same `seed` gives the same episodes.
     """
     if Path(out).expanduser().exists():
         raise RunError(f"{out} already exists. Choose another --out.")

@@ -12,7 +12,17 @@ from .update_rules import make_rule
 
 
 class Optimizer:
-    """Steps `parameters` alone: no gradient is computed for other leaves of a loss's graph."""
+    """Steps `parameters` alone: no gradient is computed for other leaves of a loss's graph.
+
+    An algorithm usually gets one from `make_optimizer`.
+
+    Args:
+        lr: The learning rate.
+        max_grad_norm: Gradients are scaled down to this norm, unless it is None.
+        rule: The name of an optimizer in `torch.optim`, or "lion".
+        options: Its keyword arguments.
+        accumulate: How many calls of `step` make one move of the weights.
+    """
 
     def __init__(
         self,
@@ -101,6 +111,7 @@ class Optimizer:
         return {"moments": self._rule.state_dict(), "pending": self._pending, "gradients": gradients}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Loads what `state_dict` gave."""
         self._rule.load_state_dict(state["moments"])
         self._pending = state["pending"]
         for index, parameter in enumerate(self.parameters):
