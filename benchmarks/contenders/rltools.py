@@ -1,7 +1,7 @@
 """RLtools, which compiles its C++ for each setting and this processor, and steps Gymnasium's envs.
 
 It has continuous actions only, no DQN and no gradient clipping. It does not tell how many updates it took,
-so that count follows from the settings.
+so that count follows from the settings. Its warm-up must fill a batch, so it may take more random steps.
 """
 
 import functools
@@ -36,16 +36,20 @@ class _Scaled:
         return outcome
 
 
+def _rounds(work: Workload) -> int:
+    return work.rollouts + max(work.batch_size - work.warmup_steps, 0) * (work.algorithm == "sac")
+
+
 @functools.cache
 def _compiled(work: Workload):
     options = {"interface_name": f"w{zlib.crc32(repr(work).encode())}", "enable_evaluation": False}
     options |= {"GAMMA": work.gamma, "OPTIMIZER_ALPHA": work.lr, "N_ENVIRONMENTS": work.num_envs}
     # Its three layers are two hidden ones and the output.
-    options |= {"ACTOR_HIDDEN_DIM": work.width, "CRITIC_HIDDEN_DIM": work.width, "STEP_LIMIT": work.rollouts}
+    options |= {"ACTOR_HIDDEN_DIM": work.width, "CRITIC_HIDDEN_DIM": work.width, "STEP_LIMIT": _rounds(work)}
     make = functools.partial(_Scaled, work.env)
     if work.algorithm == "sac":
         options |= {"ACTOR_BATCH_SIZE": work.batch_size, "CRITIC_BATCH_SIZE": work.batch_size, "ALPHA": 1.0}
-        options |= {"N_WARMUP_STEPS": work.warmup_steps, "CRITIC_POLYAK": 1 - TAU}
+        options |= {"N_WARMUP_STEPS": max(work.warmup_steps, work.batch_size), "CRITIC_POLYAK": 1 - TAU}
         return rltools.SAC(make, **options)
     options |= {"ACTOR_ACTIVATION_FUNCTION": "TANH", "CRITIC_ACTIVATION_FUNCTION": "TANH"}
     options |= {"ON_POLICY_RUNNER_STEPS_PER_ENV": work.rollout_steps, "BATCH_SIZE": work.batch_size}
@@ -59,7 +63,7 @@ def train(work: Workload, seed: int) -> dict[str, float] | None:
     state = _compiled(work).State(seed)
     _RETURNS.clear()
     watch = Watch()
-    for _ in range(work.rollouts):
+    for _ in range(_rounds(work)):
         state.step()
     watch.returns = _RETURNS
     if work.algorithm == "sac":

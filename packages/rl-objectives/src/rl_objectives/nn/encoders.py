@@ -33,6 +33,9 @@ class _ImageEncoder(nn.Module):
                 f"Found images of shape {list(image.shape)}, but they must end in {list(self.in_shape)}."
             )
         x = image.reshape(-1, *self.in_shape)
+        if rank == 3 and x.is_cpu:
+            # With the channels last in memory, a CPU's convolutions take about 60% of the time.
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
         if not x.is_floating_point():
             x = x.to(next(self.parameters()).dtype)
         if image.dtype == torch.uint8:

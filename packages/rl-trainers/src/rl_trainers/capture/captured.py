@@ -183,7 +183,9 @@ class Capture:
         """Puts a call of this function's recording on the tape of another. Its results there are zeros."""
         with recorder.pause():
             recording = self._recording(arguments, "call")
-            outputs = [output.zero_() for output in recording.new_outputs()]
+            outputs = [
+                torch.zeros(v.shape, dtype=v.dtype, device=self.device) for v in recording.tape.outputs
+            ]
         given, self._given = self._given, trees.Flat(())
         recorder.add_call(recording.program, given.tensors, outputs)
         recorder.guards += [guard for guard in recording.guards if guard not in recorder.guards]

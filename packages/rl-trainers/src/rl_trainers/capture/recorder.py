@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -68,6 +68,7 @@ class Recorder:
                 if self.outer is None:
                     stack.enter_context(register_optimizer_step_pre_hook(_before_optimizer_step))
                     stack.enter_context(register_optimizer_step_post_hook(_after_optimizer_step))
+                stack.enter_context(torch._C._EnableTorchFunction())
                 stack.enter_context(_Functions(self))
                 stack.enter_context(_Operations(self))
                 stack.callback(setattr, active, "recorder", self.outer)
@@ -88,7 +89,9 @@ class Recorder:
     def pause(self) -> Iterator[None]:
         earlier, self.paused = self.paused, True
         try:
-            yield
+            # Through a mode, even reading a tensor's shape takes microseconds.
+            with torch._C.DisableTorchFunction() if self.device.type == "cpu" else nullcontext():
+                yield
         finally:
             self.paused = earlier
 
@@ -108,8 +111,8 @@ class Recorder:
         self.tape.outputs = self._views(tensors)
 
     def add_report(self, metrics: dict[str, Any]) -> None:
-        values = [torch.as_tensor(value).reshape(()) for value in metrics.values()]
-        self.tape.entries.append(Report(list(metrics), self._views(values)))
+        values = [value if isinstance(value, Tensor) else torch.tensor(value) for value in metrics.values()]
+        self.tape.entries.append(Report(list(metrics), [view.reshape(()) for view in self._views(values)]))
         self.reports += 1
 
     def add_python(self, function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> None:

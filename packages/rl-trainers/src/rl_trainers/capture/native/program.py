@@ -120,7 +120,7 @@ class Program:
             b.instructions.append(Instruction("call", inputs, entry.outputs, entry.program, needed=True))
         else:
             for place, value in enumerate(entry.values):
-                b.assign(self._metrics.narrow(0, place, 1), value)
+                b.assign(View(self._metrics.memory, place, (), (), torch.float64), value)
             b.instructions.append(Instruction("report", [], [], entry.names, needed=True))
 
     def _write_outputs(self) -> None:
