@@ -28,7 +28,8 @@ def schedulable(trainer):
 
     for name, value in values.copy().items():
         if name in _COUNTS:
-            found[name] = value, value + 1
+            # In training on a text dataset, epochs is another way to give steps, and is unset.
+            found |= {name: (value, value + 1)} if value else {}
         elif name not in _AT_START and (value or name not in LEFT_OFF) and isinstance(value, float | None):
             value = value if value and value != 1 else 0.5
             if higher := [each for each in (value + 1, (value + 1) / 2) if valid(name, each)]:

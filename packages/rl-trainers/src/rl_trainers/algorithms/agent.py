@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import field
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, get_args
@@ -25,7 +26,6 @@ from ..networks.trunk import Trunk, memory_width
 from ..optim import distributed
 from .curiosity import Curiosity
 
-EVALUATION_ENVS = 16
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "mish", "leaky_relu"]
 Depth = Annotated[Width, Field(le=256)]
 Layers = Annotated[tuple[Width, ...], Field(min_length=1, max_length=256)]
@@ -159,6 +159,7 @@ class Agent(Algorithm):
     behaviour: nn.Module
     random_steps = 0
     capturable = True
+    _task_type: ClassVar[type[Task]] = Task
 
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config)
@@ -171,7 +172,7 @@ class Agent(Algorithm):
 
     def _make_task(self) -> Task:
         config = self.config
-        return Task(config.env, config.env_options, config.preprocess, config._env_on)
+        return self._task_type(config.env, config.env_options, config.preprocess, config._env_on)
 
     def make_encoder(self) -> Encoder:
         """A new module from any observation to `out_features` numbers, as the config describes it."""
@@ -251,9 +252,17 @@ class Agent(Algorithm):
         return copy.deepcopy(self.actor_policy).eval().requires_grad_(False)
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
+        return self._play(self.actor_policy, episodes, seed, [lambda count: self.task.maker(count)()])
+
+    def _play(
+        self, policy: nn.Module, episodes: int, seed: int, sides: Sequence[Callable], envs: int = 16
+    ) -> list[float]:
+        """Shares the episodes out among `sides`, each of which makes a batch of at most `envs` envs."""
         if episodes < 1:
             raise RunError(f"An evaluation needs at least one episode, not {episodes}.")
-        with self.task.maker(min(episodes, EVALUATION_ENVS))() as env:
-            return evaluate(
-                env, self.actor_policy, episodes, seed, max_steps=self.config.eval_max_steps
-            ).returns
+        returns: list[float] = []
+        for number, make_env in enumerate(sides[:episodes]):
+            share, limit = len(range(number, episodes, len(sides))), self.config.eval_max_steps
+            with make_env(min(share, envs)) as env:
+                returns += evaluate(env, policy, share, seed + number, max_steps=limit).returns
+        return returns

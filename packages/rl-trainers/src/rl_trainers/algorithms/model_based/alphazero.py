@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_collectors import EXP3, MCTS, PUCT, UCB1, UCB1Tuned, evaluate
+from rl_collectors import EXP3, MCTS, PUCT, UCB1, UCB1Tuned
 from rl_envs import Env
 from rl_envs.transforms import Opponent, ShowHidden
 from rl_objectives.losses import AlphaZeroLoss, Keys
@@ -109,6 +109,7 @@ class AlphaZero(Agent):
     Config = AlphaZeroConfig
     config: AlphaZeroConfig
     task: SearchTask
+    _task_type = SearchTask
 
     def __init__(self, config: AlphaZeroConfig) -> None:
         super().__init__(config)
@@ -130,10 +131,6 @@ class AlphaZero(Agent):
         )
         self.to(config.device)
         self.optimizer = self.make_optimizer(self.network.parameters())
-
-    def _make_task(self) -> Task:
-        config = self.config
-        return SearchTask(config.env, config.env_options, config.preprocess, config._env_on)
 
     def _search(self, simulations: int, num_envs: int, **options: Any) -> MCTS:
         config = self.config
@@ -163,12 +160,6 @@ class AlphaZero(Agent):
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         """In a game, the agent takes each seat for half of the episodes, against random moves."""
-        if episodes < 1:
-            raise RunError(f"An evaluation needs at least one episode, not {episodes}.")
-        seats: list[int | None] = [0, 1] if "player" in self.task.specs.state else [None]
-        returns: list[float] = []
-        for number, seat in enumerate(seats[:episodes]):
-            share, limit = len(range(number, episodes, len(seats))), self.config.eval_max_steps
-            with self.task.maker(min(share, EVALUATION_ENVS), seat)() as env:
-                returns += evaluate(env, self.player, share, seed + number, max_steps=limit).returns
-        return returns
+        seats = [0, 1] if "player" in self.task.specs.state else [None]
+        sides = [lambda count, seat=seat: self.task.maker(count, seat)() for seat in seats]
+        return self._play(self.player, episodes, seed, sides, EVALUATION_ENVS)

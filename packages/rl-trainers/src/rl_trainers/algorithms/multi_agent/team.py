@@ -1,19 +1,19 @@
 """What all multi-agent algorithms share: their settings, their members and their evaluation."""
 
+from functools import partial
 from typing import Any, ClassVar, cast
 
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_collectors import evaluate
-from rl_envs import Inner, Transform
+from rl_envs import Env, Inner, Transform
 from rl_envs.columns import Columns, from_tensordict, to_tensordict
 
 from ...core.algorithm import Metrics
 from ...data.task import Task
 from ...errors import RunError, unknown
 from ...optim import distributed
-from ..agent import EVALUATION_ENVS, Agent
+from ..agent import Agent
 from .config import TeamConfig
 from .context import Context
 from .groups import Groups
@@ -48,6 +48,7 @@ class Team(Agent):
     config: Any
     layout: Layout
     member_type: ClassVar[type[Member]]
+    _task_type = TeamTask
     _members_make: ClassVar[tuple[str, ...]] = ("encoder", "trunk", "mlp", "critic", "loss", "optimizer")
     members: Any
     """A `Member` for each group."""
@@ -80,10 +81,6 @@ class Team(Agent):
 
     def make_member(self, group: AgentGroup, context: int) -> Member:
         return self.member_type(self.config, group, context)
-
-    def _make_task(self) -> Task:
-        config = self.config
-        return TeamTask(config.env, config.env_options, config.preprocess, config._env_on)
 
     def make_context(self) -> Context:
         if isinstance(self.layout, Turns):
@@ -122,17 +119,15 @@ class Team(Agent):
             member.schedule(steps)
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
-        sides = self._eval_sides
-        if not sides or episodes < 1:
-            return super().evaluate(episodes, seed)
-        returns: list[float] = []
-        for number, side in enumerate(sides[:episodes]):
-            share = len(range(number, episodes, len(sides)))
-            with self.task.maker(min(share, EVALUATION_ENVS))() as env:
-                env.append(_AgainstRandom(self.layout, side))
-                limit = self.config.eval_max_steps
-                returns += evaluate(env, self.actor_policy, share, seed + number, max_steps=limit).returns
-        return returns
+        def against_random(side: str, count: int) -> Env:
+            return self.task.maker(count)().append(_AgainstRandom(self.layout, side))
+
+        sides = [partial(against_random, side) for side in self._eval_sides]
+        return (
+            self._play(self.actor_policy, episodes, seed, sides)
+            if sides
+            else super().evaluate(episodes, seed)
+        )
 
     def _choose_sides(self) -> list[str]:
         """Those that are evaluated against random others; none if all play together."""

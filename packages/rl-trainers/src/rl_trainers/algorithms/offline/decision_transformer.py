@@ -17,7 +17,6 @@ from rl_objectives.losses import OnlineDTLoss
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
 from ...core.algorithm import Source
 from ...data.offline import FineTuning, FineTuningSettings, Recorded
-from ...data.task import Task
 from ...networks.actions import RelaxedActions
 from ...networks.heads import Actor
 from ...networks.policy import Policy
@@ -57,10 +56,7 @@ class DecisionTransformer(BC):
     config: DTConfig
     trunk: Any
     explores: ClassVar[bool] = False
-
-    def _make_task(self) -> Task:
-        config = self.config
-        return ConditionedTask(config.env, config.env_options, config.preprocess, config._env_on)
+    _task_type = ConditionedTask
 
     def make_policy(self) -> Policy:
         config, actions = self.config, RelaxedActions(self.task.action_spec)
