@@ -88,7 +88,9 @@ class AgentConfig(Config):
     gamma: Fraction = 0.99
     """Discount."""
     lr_decay_steps: Count = 0
-    """Steps over which the learning rate falls linearly to lr_floor of itself; 0 keeps it constant."""
+    """Steps over which the learning rate falls to lr_floor of itself; 0 keeps it constant."""
+    lr_decay: Literal["linear", "cosine"] = "linear"
+    """The shape of that fall: linear or cosine."""
     lr_floor: Fraction = 0.05
     """The share of the learning rate that is left after its decay."""
     hidden: tuple[Width, ...] = (64, 64)

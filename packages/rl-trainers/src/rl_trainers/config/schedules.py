@@ -6,6 +6,7 @@ derived from the setting varies with it. Then each attribute that holds such a n
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -86,7 +87,10 @@ class Schedules:
 def lr_factor(config: Config, step: int) -> float:
     """What every learning rate is multiplied by at `step`, for the warm-up and decay that the config has."""
     warmup, decay = (getattr(config, name, 0) for name in ("lr_warmup_steps", "lr_decay_steps"))
-    decayed = (1 - vars(config)["lr_floor"]) * min(step / decay, 1.0) if decay else 0.0
+    progress = min(step / decay, 1.0) if decay else 0.0
+    if getattr(config, "lr_decay", None) == "cosine":
+        progress = (1 - math.cos(math.pi * progress)) / 2
+    decayed = (1 - vars(config)["lr_floor"]) * progress if decay else 0.0
     return min((step + 1) / (warmup + 1), 1.0) * (1 - decayed)
 
 
