@@ -15,14 +15,14 @@ from rl_buffers import Forest, ReplayBuffer, TensorMap, datasets
 from rl_collectors import Collector
 from rl_trainers import RunError, Trainer
 from rl_trainers.evolution import Population
-from rl_trainers.runs import migrations
 
 FORMATS = Path(__file__).with_name("formats")
+RELEASED = sorted(int(path.name) for path in FORMATS.iterdir() if path.name.isdecimal())
 MAKE = runpy.run_path(str(FORMATS / "make.py"))
 EVERY = runpy.run_path(str(FORMATS / "make_algorithms.py"))
 
 
-@pytest.fixture(params=range(1, migrations.FORMAT + 1), ids="format {}".format)
+@pytest.fixture(params=RELEASED, ids="format {}".format)
 def recorded(request, tmp_path, monkeypatch):
     """Enters a copy of one format's files, and gives what was recorded of them when they were written."""
     monkeypatch.chdir(shutil.copytree(FORMATS / str(request.param), tmp_path / "copy"))
@@ -111,7 +111,7 @@ def test_a_run_has_its_policy_and_trains_on(recorded, run):
         assert len(ReplayBuffer.load(f"{run}/checkpoint/32/replay.rlb")) == 32
 
 
-@pytest.fixture(scope="module", params=range(1, migrations.FORMAT + 1), ids="format {}".format)
+@pytest.fixture(scope="module", params=RELEASED, ids="format {}".format)
 def unpacked(request, tmp_path_factory):
     """A copy of one format's files, with a run of every algorithm in its folder `algorithms`."""
     folder = shutil.copytree(FORMATS / str(request.param), tmp_path_factory.mktemp("formats") / "copy")

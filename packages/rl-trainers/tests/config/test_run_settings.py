@@ -63,7 +63,7 @@ def test_a_file_means_what_people_mean(tmp_path, text):
         ("lr: !!python/object/apply:os.getcwd []", "not valid YAML"),
         (b"# caf\xe9\nlr: 1", "not valid YAML"),
         ("algorithm: sac", "a config for sac, not for ppo"),
-        ("format: 2", "has format 2"),
+        ("format: 99", "has format 99"),
         pytest.param("#" * 2**21, "larger than 1 MiB", id="huge"),
     ],
 )

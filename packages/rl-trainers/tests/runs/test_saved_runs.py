@@ -33,9 +33,9 @@ def test_a_damaged_file_is_refused(harm, tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(migrations, "FORMAT", 2)
+        patch.setattr(migrations, "FORMAT", 99)
         save_state({}, tmp_path / "state")
-    with pytest.raises(RunError, match="has format 2"):
+    with pytest.raises(RunError, match="has format 99"):
         load_state(tmp_path / "state")
 
 
@@ -89,15 +89,15 @@ def test_an_old_run_passes_through_each_later_migration_once(tmp_path, monkeypat
             state["tally"]["episodes"] += 1000
         return state
 
-    halve, add = (lambda old, _: old | {"gamma": old["gamma"] / 2}), (lambda old, _: old | {"seed": 7})
+    halve, add = (lambda old, _: old | {"gamma": old["gamma"] / 2}), (lambda old, _: old | {"lr": 0.125})
     monkeypatch.setattr(migrations, "FORMAT", 4)
-    monkeypatch.setattr(migrations, "SETTINGS", {1: halve, 3: add})
-    monkeypatch.setattr(migrations, "STATES", {2: more_episodes})
+    monkeypatch.setattr(migrations, "SETTINGS", {2: [halve, add], 3: [halve]})
+    monkeypatch.setattr(migrations, "STATES", {2: [more_episodes]})
     gamma = parse_yaml((tmp_path / "config.yaml").read_text(), "")["gamma"]
     for steps in (96, 128):
         config = Trainer.load(tmp_path, steps=steps).run(quiet=True).config
         summary = json.loads((tmp_path / "summary.json").read_text())
-        assert (config.gamma, config.seed) == (gamma / 2, 7)
+        assert (config.gamma, config.lr) == (gamma / 4, 0.125)
         assert (summary["format"], summary["episodes"] // 1000) == (4, 1)
 
 

@@ -1,23 +1,27 @@
 """The format of a run's files, and the one place where those of an earlier release are brought up to date.
 
 Raise `FORMAT` when an old file would no longer load or mean the same: a key is renamed or changes its unit,
-state gets a key that is needed, or a new setting's default is not what runs did before it. Then add the step
-from the old number to a table below, and fixtures of the new format to tests/formats.
+state gets a key that is needed, or a new setting's default is not what runs did before it. Then add a step
+from the old number to a table below. A format gets its fixtures in tests/formats when it is released.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import RunError
 
-FORMAT = 1
-Steps = Mapping[int, Callable[[Any, Path], Any]]
-"""For a format, what turns the contents of a file at that path into the next format's, if they differ."""
+FORMAT = 2
+Steps = Mapping[int, Sequence[Callable[[Any, Path], Any]]]
+"""For a format, the steps to the next. Each takes a file's contents and path, and returns contents."""
 
-SETTINGS: Steps = {}
+SETTINGS: Steps = {
+    1: [],
+}
 """For config.yaml, evolution.yaml and copies of them. The settings include `algorithm`."""
-STATES: Steps = {}
+STATES: Steps = {
+    1: [],
+}
 """For the .safetensors files of a checkpoint, which their names tell apart."""
 
 
@@ -39,6 +43,6 @@ def readable(version: object, path: Path) -> int:
 def upgraded(contents: Any, version: object, path: Path, steps: Steps) -> Any:
     """`contents`, which were written in format `version`, as this release would have written them."""
     for earlier in range(readable(version, path), FORMAT):
-        if earlier in steps:
-            contents = steps[earlier](contents, path)
+        for step in steps.get(earlier, ()):
+            contents = step(contents, path)
     return contents
