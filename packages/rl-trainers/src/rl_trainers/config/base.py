@@ -1,6 +1,7 @@
 """The settings that every run has, and the value types that algorithms declare theirs with.
 
 A config is a frozen dataclass that validates itself. The string under a field is its line in `--help`.
+Its type says what changing it on resume does: see `changes`.
 """
 
 import ast
@@ -14,6 +15,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass, is_pydantic_dataclass
+
+from .changes import Changeable, Rescored
 
 
 def _number(value: Any) -> Any:
@@ -54,45 +57,45 @@ class Config:
     scalars_only: ClassVar[bool] = False
     """Whether evolution must leave the networks and their weights alone."""
 
-    steps: Count = 100_000
+    steps: Changeable[Count] = 100_000
     """Steps to train for, summed over all envs and rounded up to a whole rollout."""
     seed: Annotated[int, Field(ge=0, lt=2**32), _Number] = 0
     """The same seed gives the same run."""
-    device: str = "cpu"
+    device: Changeable[str] = "cpu"
     """Where the networks live: cpu, cuda, cuda:1, ..."""
-    threads: Annotated[int, Field(ge=1, le=1024), _Number] = 1
+    threads: Changeable[Annotated[int, Field(ge=1, le=1024), _Number]] = 1
     """Threads for torch. Small networks are fastest on one."""
     lr: Positive = 3e-4
     """The learning rate."""
     max_grad_norm: Positive | None = None
     """Gradients are scaled down to this norm."""
-    schedules: dict[str, dict[Count, Real]] = field(default_factory=dict)
+    schedules: Changeable[dict[str, dict[Count, Real]]] = field(default_factory=dict)
     """A setting's values at some steps, joined by straight lines: '{entropy_coef: {0: 0.01, 1e5: 0}}'."""
     optimizer: str = "adam"
     """The name of an optimizer in torch.optim, such as adamw, rmsprop or sgd; or lion."""
-    optimizer_options: dict[str, Any] = field(default_factory=dict)
+    optimizer_options: Changeable[dict[str, Any]] = field(default_factory=dict)
     """Its keyword arguments, such as '{weight_decay: 0.01}'."""
-    accumulate: Size = 1
+    accumulate: Changeable[Size] = 1
     """Batches whose mean gradient makes one move of the weights."""
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Changeable[Literal["float32", "bfloat16"]] = "float32"
     """With bfloat16 the networks compute in that type, while weights and losses stay in float32."""
-    eager: bool = False
+    eager: Changeable[bool] = False
     """Run plain torch. By default, a CPU captures acting and the update, and runs them natively."""
-    compile: bool = False
+    compile: Changeable[bool] = False
     """On a GPU, capture acting and the update in CUDA graphs, which are then launched as a whole."""
-    log_every: Size = 1000
+    log_every: Changeable[Size] = 1000
     """Steps between rows of metrics.csv."""
-    loggers: tuple[Literal["tensorboard", "wandb", "mlflow", "trackio"], ...] = ()
+    loggers: Changeable[tuple[Literal["tensorboard", "wandb", "mlflow", "trackio"], ...]] = ()
     """Where those rows go as well: tensorboard, wandb, mlflow, trackio."""
-    logger_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    logger_options: Changeable[dict[str, dict[str, Any]]] = field(default_factory=dict)
     """Keyword arguments for each logger, such as '{wandb: {project: robots}}'."""
     checkpoint_seconds: Positive = 60.0
     """Seconds of training between checkpoints."""
-    keep_checkpoints: Size = 1
+    keep_checkpoints: Changeable[Size] = 1
     """How many of the latest checkpoints stay. The one with the best evaluation stays too."""
-    eval_every: Count = 0
+    eval_every: Changeable[Count] = 0
     """Steps between evaluations during training; 0 for none."""
-    eval_episodes: Size = 10
+    eval_episodes: Rescored[Size] = 10
     """Episodes in one evaluation."""
     target_return: Real | None = None
     """Stop once an evaluation reaches this; without eval_every, once the last 20 training episodes do."""
