@@ -8,8 +8,11 @@ import re
 from typing import Any, Literal, get_args, get_origin
 
 from ..errors import RunError, unknown
+from . import other_names
 from .base import Config, describe
 from .settings import parse_yaml
+
+_SETTING: dict[str, Any] = {"action": "append", "nargs": "*", "metavar": "V", "default": argparse.SUPPRESS}
 
 
 def parse_with_settings(
@@ -21,15 +24,17 @@ def parse_with_settings(
     for field in dataclasses.fields(config_type):
         has_default = field.default is not dataclasses.MISSING
         text = described[field.name][1] + (f" (default: {json.dumps(field.default)})" if has_default else "")
-        group.add_argument(
-            _flag(field.name),
-            action="append",
-            nargs="*",
-            metavar="V",
-            default=argparse.SUPPRESS,
-            help=text.replace("%", "%%"),
-        )
-    options, extra = parser.parse_known_args([_normalized(word) for word in arguments])
+        group.add_argument(_flag(field.name), **_SETTING, help=text.replace("%", "%%"))
+    words = [_normalized(word) for word in arguments]
+    types = {name: info.annotation for name, (info, _) in described.items()}
+    typed = {word.partition("=")[0] for word in words}
+    for name in (other_names.SAME | other_names.INSTEAD).keys() - described.keys():
+        if _flag(name) in typed:
+            if (ours := other_names.our_name(name, described)) is None:
+                other_names.translated({name: None}, described)  # It says what to give instead.
+            types[name] = Any if name == "ent_coef" else types[ours or name]
+            group.add_argument(_flag(name), **_SETTING, help=argparse.SUPPRESS)
+    options, extra = parser.parse_known_args(words)
     if extra:
         name = extra[0].split("=")[0].removeprefix("--").replace("-", "_")
         if name in config_type.refused:
@@ -38,8 +43,8 @@ def parse_with_settings(
         raise unknown(
             "flag", extra[0].split("=")[0], flags, f"`{parser.prog} {arguments[0]} --help` lists them."
         )
-    given = {name: uses for name, uses in vars(options).items() if name in described}
-    return options, {name: _joined(name, uses, described[name][0].annotation) for name, uses in given.items()}
+    given = {name: uses for name, uses in vars(options).items() if name in types}
+    return options, {name: _joined(name, uses, types[name]) for name, uses in given.items()}
 
 
 def _joined(name: str, uses: list[list[str]], annotation: Any) -> Any:

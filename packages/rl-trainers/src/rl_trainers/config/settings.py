@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from ..errors import RunError, unknown
 from ..runs import migrations
-from . import registry
+from . import other_names, registry
 from .base import Config, describe
 
 MAX_FILE_BYTES = 2**20
@@ -93,7 +93,10 @@ def resolve(algorithm: str, config_type: type[Config], file: Path | None, flags:
     named = from_file.pop("algorithm", algorithm)
     if named != algorithm:
         raise RunError(f"{file} is a config for {named}, not for {algorithm}.")
-    given = from_file | dict(flags)
+    names = describe(config_type)
+    from_file = other_names.translated(from_file, names, f" in {file}")
+    flags = other_names.translated(flags, names)
+    given = from_file | flags
     origins = {name: f" in {file}" for name in from_file if name not in flags}
     return validate(algorithm, config_type, preset(algorithm, given.get("env")) | given, origins)
 
