@@ -12,6 +12,7 @@ from rl_buffers import FrameStack, datasets
 from rl_buffers.datasets import Dataset
 from rl_specs import Bounded
 
+from ..config.changes import Changeable
 from ..config.paths import Absolute
 from ..errors import RunError, explained
 from ..networks.encoder import is_image
@@ -24,7 +25,7 @@ _KEPT_NEXT = ("observation", "action_mask", "reward", "terminated", "truncated",
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    dataset: Annotated[str, Absolute]
+    dataset: Changeable[Annotated[str, Absolute]]
     """A file or folder of recorded episodes, a URL, or minari:ID."""
     dataset_options: dict[str, Any] = field(default_factory=dict)
     """Options of its format, such as '{max_steps: 1000}' or '{columns: {action: torque}}'."""

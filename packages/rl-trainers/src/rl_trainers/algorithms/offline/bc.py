@@ -12,6 +12,7 @@ from rl_buffers import Slices
 from rl_objectives.losses import BCLoss, Keys
 
 from ...config.base import Positive, Ranges, Size, Width
+from ...config.changes import Changeable
 from ...core.algorithm import Metrics, Source
 from ...data.datasets import DataSettings
 from ...data.offline import Recorded
@@ -31,7 +32,7 @@ class BCConfig(DataSettings, AgentConfig):
     hidden: tuple[Width, ...] = (256, 256)
     lr: Positive = 1e-3
     normalize_observations: bool = True
-    batch_size: Size = 256
+    batch_size: Changeable[Size] = 256
     """Steps in one gradient step."""
 
 

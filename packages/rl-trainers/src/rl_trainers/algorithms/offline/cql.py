@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_objectives.losses import CQLLoss, DiscreteCQLLoss
 
 from ...config.base import Fraction, NonNegative, Ranges, Real, Size
+from ...config.changes import Changeable
 from ...core.algorithm import Metrics, Source
 from ...data.task import Task
 from ...networks.actions import JointActions
@@ -28,9 +29,9 @@ class CQLConfig(OfflineSettings, SACConfig, DQNConfig):
     """How hard the values of actions outside the data are pushed down."""
     target_gap: Real | None = None
     """If set, that weight adapts to hold the logged gap at this."""
-    samples: Size = 10
+    samples: Changeable[Size] = 10
     """Continuous actions: how many of each of three kinds estimate the penalty."""
-    max_backup: bool = False
+    max_backup: Changeable[bool] = False
     """Continuous actions: bootstrap from the best of that many next actions."""
 
 

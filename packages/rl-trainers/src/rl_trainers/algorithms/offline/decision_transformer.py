@@ -15,6 +15,7 @@ from rl_buffers import ReturnToGo
 from rl_objectives.losses import OnlineDTLoss
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
+from ...config.changes import Fixed
 from ...core.algorithm import Source
 from ...data.offline import FineTuning, FineTuningSettings, Recorded
 from ...networks.actions import RelaxedActions
@@ -40,7 +41,7 @@ class DTConfig(BCConfig):
     hidden: tuple[Width, ...] = (128,)
     lr: Positive = 3e-4
     max_grad_norm: Positive | None = 0.25
-    desired_return: Real | None = None
+    desired_return: Fixed[Real | None] = None
     """The return that the policy asks for; by default that of the best episode it has learned from."""
 
     def __post_init__(self) -> None:
@@ -106,7 +107,7 @@ class OnlineDTConfig(FineTuningSettings, DTConfig, ReplayConfig):
     updates_per_step: Positive = 0.25
     optimism: NonNegative = 0.5
     """While exploring, the policy asks for more than that, by this share of its size."""
-    alpha: Positive = 0.1
+    alpha: Fixed[Positive] = 0.1
     """The weight of the entropy at the start. It adapts to hold the entropy at its target."""
     target_entropy: Real | None = None
     """The target for continuous actions; by default -1 for each dimension."""

@@ -12,6 +12,7 @@ from rl_buffers import Slices, WithoutReplacement
 from rl_objectives.losses import FQELoss, LossOutput
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Width
+from ...config.changes import Changeable
 from ...config.paths import Absolute
 from ...core.algorithm import Metrics, Source
 from ...data.datasets import DataSettings, open_dataset
@@ -32,7 +33,7 @@ class FQEConfig(DataSettings, OffPolicyConfig):
         "population": "evaluates to its own estimate, so selection would favour overestimates"
     }
 
-    policy: Annotated[str, Absolute]
+    policy: Changeable[Annotated[str, Absolute]]
     """The folder of the run whose policy is judged."""
     checkpoint: int | str | None = None
     """A saved step of that run, or best; by default its last."""

@@ -12,6 +12,7 @@ from rl_objectives.losses import GAILLoss
 
 from ...capture.varying import in_python
 from ...config.base import NonNegative, Positive, Ranges, Size
+from ...config.changes import Changeable
 from ...core.algorithm import Metrics, Source
 from ...data.datasets import DataSettings, open_dataset, reseed
 from ...networks.actions import RelaxedActions, side_by_side
@@ -26,11 +27,11 @@ class GAILConfig(DataSettings, PPOConfig):
 
     discriminator_lr: Positive = 1e-3
     """The discriminator's learning rate."""
-    discriminator_steps: Size = 8
+    discriminator_steps: Changeable[Size] = 8
     """Its gradient steps for each rollout, each on minibatch_size steps of the policy and of the expert."""
     gradient_penalty: NonNegative = 0.1
     """Weight of the penalty that keeps the discriminator smooth."""
-    imitation_reward: Literal["positive", "negative", "logit"] = "positive"
+    imitation_reward: Changeable[Literal["positive", "negative", "logit"]] = "positive"
     """positive is -log(1 - D) and favours long episodes; negative is log D and favours short ones."""
 
 
