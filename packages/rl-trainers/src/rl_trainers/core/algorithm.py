@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..capture.varying import counted
 from ..config.base import Config as BaseConfig
 from ..config.schedules import lr_factor
+from ..errors import RunError
 from ..optim import distributed
 from ..optim.optimizer import Optimizer
 
@@ -59,6 +60,8 @@ class Algorithm(nn.Module, ABC):
         super().__init__()
         self.config = config
         self._scales_lr = any(getattr(config, name, 0) for name in ("lr_warmup_steps", "lr_decay_steps"))
+        if getattr(config, "lr_decay", None) == "cosine" and not vars(config)["lr_decay_steps"]:
+            raise RunError("lr_decay is cosine, but over 0 steps. Set lr_decay_steps, usually to steps.")
         self._update_counter = [0]
         """In a list, which the parts of an algorithm can share."""
         self._fast_path: Any = None
