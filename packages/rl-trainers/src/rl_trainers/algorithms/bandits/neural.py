@@ -13,6 +13,7 @@ from rl_objectives.losses import BanditLoss, Keys
 from rl_objectives.nn import MLP
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
+from ...config.changes import Fixed, Rescored
 from ...config.paths import Absolute
 from ...core.algorithm import Metrics, Source
 from ...data.replay import Buffered
@@ -32,7 +33,7 @@ class BanditConfig(ReplayConfig):
     tunable: ClassVar[Ranges] = {"lr": (1e-4, 3e-2), "exploration": (0.02, 2.0)}
 
     env: str = _TABLE
-    dataset: Annotated[str | None, Absolute] = None
+    dataset: Rescored[Annotated[str | None, Absolute]] = None
     """A labelled table to play instead of an env: sklearn:digits, openml:NAME, or a CSV or Parquet file."""
     dataset_options: dict[str, Any] = field(default_factory=dict)
     """For a file, the column that holds the right action: '{label: NAME}'."""
@@ -45,7 +46,7 @@ class BanditConfig(ReplayConfig):
     memory: Literal["none"] = "none"
     exploration: NonNegative = 0.5
     """The bonus, in deviations of the estimated reward. Scale it with the size of the rewards."""
-    prior: Positive = 1.0
+    prior: Fixed[Positive] = 1.0
     """The precision before any data. A higher one explores less."""
     epsilon: Fraction = 0.0
     """Chance of a random action. With an exploration of 0, this is epsilon-greedy."""

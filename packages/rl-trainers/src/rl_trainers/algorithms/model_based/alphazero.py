@@ -16,6 +16,7 @@ from rl_objectives.losses import AlphaZeroLoss, Keys
 from rl_objectives.nn import init_orthogonal
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
+from ...config.changes import Changeable, Rescored
 from ...core.algorithm import Metrics, Source
 from ...data.searched import SearchedSteps
 from ...data.task import Task
@@ -43,11 +44,11 @@ class AlphaZeroConfig(ReplayConfig):
     warmup_steps: Count = 0
     """Steps before learning starts."""
     updates_per_step: Positive = 1 / 32
-    simulations: Size = 32
+    simulations: Rescored[Size] = 32
     """Simulations in the search for each move of training."""
-    eval_simulations: Count | None = None
+    eval_simulations: Rescored[Count | None] = None
     """The same in evaluation, if it differs. With 0 the network plays alone."""
-    score: Literal["puct", "ucb1", "ucb1-tuned", "exp3"] = "puct"
+    score: Changeable[Literal["puct", "ucb1", "ucb1-tuned", "exp3"]] = "puct"
     """How the search picks the action to try: puct, ucb1, ucb1-tuned or exp3."""
     exploration: NonNegative | None = None
     """The score's constant, if not its usual one: 1.25, 1.41, 2 and 0.1."""

@@ -15,6 +15,7 @@ from rl_objectives.losses import DreamerLoss, WorldModelLoss
 from rl_objectives.nn import MLP, RSSM, TwoHotHead, WorldModel
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
+from ...config.changes import Changeable, Fixed
 from ...core.algorithm import Metrics, Source
 from ...data.replay import Buffered
 from ...networks.widths import Joined
@@ -76,11 +77,11 @@ class DreamerConfig(ReplayConfig):
     """Below this divergence, neither is drawn to the other."""
     bins: Annotated[Width, Field(ge=2)] = 255
     """Bins of the predicted rewards and values."""
-    bin_limit: Annotated[Positive, Field(le=80)] = 20.0
+    bin_limit: Fixed[Annotated[Positive, Field(le=80)]] = 20.0
     """The outermost bin, in symlog: rewards and values reach to about plus or minus e to this power."""
-    dreams: Size = 256
+    dreams: Changeable[Size] = 256
     """Trajectories imagined in one gradient step, each from a replayed step."""
-    horizon: Size = 15
+    horizon: Changeable[Size] = 15
     """Steps of each."""
     value_lambda: Fraction = 0.95
     """Lambda of the returns over them."""
