@@ -3,6 +3,7 @@
 from . import columns, transforms
 from .check import check_env
 from .env import Env
+from .errors import EnvError
 from .export import to_gymnasium
 from .factory import make, wrap
 from .first_ready import FirstReady
@@ -14,6 +15,7 @@ from .transform import Inner, Transform
 
 __all__ = [
     "Env",
+    "EnvError",
     "EnvSpecs",
     "FirstReady",
     "Inner",

@@ -1,9 +1,13 @@
-"""Finding simulators: by name, by package and by the origin of their class."""
+"""The errors of envs, and finding simulators: by name, by package and by the origin of their class."""
 
 import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+
+
+class EnvError(ValueError):
+    """An env returned something that its interface or its specs rule out. The message is one line."""
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> ValueError:
