@@ -16,6 +16,7 @@ from rl_collectors import evaluate
 from rl_objectives.nn import GRU, LSTM, MLP, Transformer
 
 from ..config.base import Config, Count, Fraction, NonNegative, Positive, Ranges, Size, Width
+from ..config.changes import Changeable, Rescored
 from ..core.algorithm import Algorithm, Metrics
 from ..data.task import Preprocess, Task
 from ..errors import RunError
@@ -59,35 +60,35 @@ class AgentConfig(Config):
         "memory_layers": (1, 4),
     }
 
-    env: str
+    env: Rescored[str]
     """The env's id, such as CartPole-v1 or native/Pendulum-v1."""
-    env_options: dict[str, Any] = field(default_factory=dict)
+    env_options: Rescored[dict[str, Any]] = field(default_factory=dict)
     """Keyword arguments for the env, such as '{max_episode_steps: 100}'."""
-    env_device: str = "auto"
+    env_device: Changeable[str] = "auto"
     """Where the env's tensors live. auto is `device` for a native env without workers, and else cpu."""
     preprocess: Preprocess = "none"
     """atari: the standard frame skip, grey 84x84 frames and a stack of four."""
-    num_envs: Size = 1
+    num_envs: Changeable[Size] = 1
     """Envs stepped side by side, in all workers together."""
-    rollout_steps: Size = 1
+    rollout_steps: Changeable[Size] = 1
     """Steps that each env takes between rounds of learning."""
-    workers: Count = 0
+    workers: Changeable[Count] = 0
     """Workers that collect rollouts. With 0, this process does."""
-    backend: Literal["process", "ray"] = "process"
+    backend: Changeable[Literal["process", "ray"]] = "process"
     """Where the workers run. Ray needs a running cluster, named by RAY_ADDRESS."""
-    sync: bool = True
+    sync: Changeable[bool] = True
     """If false, workers go on while the learner learns, and a run no longer repeats exactly."""
-    max_staleness: Count = 4
+    max_staleness: Changeable[Count] = 4
     """Without sync: how many rounds of learning a rollout's policy may be behind."""
-    restarts: Count = 0
+    restarts: Changeable[Count] = 0
     """How many failed workers are replaced before the run stops."""
-    eval_max_steps: Size = 30_000
+    eval_max_steps: Rescored[Size] = 30_000
     """An evaluation episode is cut after this many steps."""
-    eval_video: bool = False
+    eval_video: Changeable[bool] = False
     """Film one episode at each evaluation, into the run's videos folder."""
     gamma: Fraction = 0.99
     """Discount."""
-    lr_decay_steps: Count = 0
+    lr_decay_steps: Changeable[Count] = 0
     """Steps over which the learning rate falls to lr_floor of itself; 0 keeps it constant."""
     lr_decay: Literal["linear", "cosine"] = "linear"
     """The shape of that fall: linear or cosine."""
@@ -109,7 +110,7 @@ class AgentConfig(Config):
     """Residual blocks in each stage of impala."""
     image_features: Width | None = None
     """Width of the dense layer after the convolutions; by default 512, 128 for small images, or 256."""
-    encoder: Annotated[str, AfterValidator(_encoder_name)] = "none"
+    encoder: Changeable[Annotated[str, AfterValidator(_encoder_name)]] = "none"
     """What reads all entries of the observation before the heads: none, mlp, simba or module:factory."""
     encoder_options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for that factory, such as '{width: 64}'."""
