@@ -9,6 +9,7 @@ from .objects import Choice, NonTensor
 from .serialization import from_json, to_json
 from .spec import Spec
 from .stacking import Stacked, stack
+from .text import Text
 
 __all__ = [
     "Binary",
@@ -21,6 +22,7 @@ __all__ = [
     "OneHot",
     "Spec",
     "Stacked",
+    "Text",
     "Unbounded",
     "from_gymnasium",
     "from_json",

@@ -115,12 +115,28 @@ class MultiCategorical(Categories):
 
 
 class Binary(Categories):
-    """A 0 or a 1 in each element. Flags and masks use `dtype=torch.bool`."""
+    """A 0 or a 1 in each element. Flags and masks use `dtype=torch.bool`.
+
+    Its own mask says of each element whether it may be 0 and whether it may be 1: `[..., 2 * elements]`.
+    """
 
     start = 0
 
     def __init__(self, shape: Shape = (), dtype: torch.dtype = torch.int8, device: Device = None) -> None:
         super().__init__(2, shape, dtype, device)
+
+    def rand(
+        self, batch_shape: Shape = (), *, generator: Generator | None = None, mask: Any = None
+    ) -> Tensor:
+        if mask is None:
+            return super().rand(batch_shape, generator=generator)
+        batch, mask = as_size(batch_shape), as_tensor(mask)
+        # A spec expanded over agents takes a mask with a row for each.
+        rows = max(mask.ndim - len(batch) - 1, 0)
+        if mask.shape[-1:] != (2 * self.shape[rows:].numel(),) or rows > self.ndim:
+            rows = 0
+        pairs = _checked(mask, 2 * self.shape[rows:].numel()).unflatten(-1, (*self.shape[rows:], 2))
+        return sample_legal(pairs, batch + self.shape, generator).to(self.device, self.dtype)
 
     def _arguments(self) -> dict[str, Any]:
         return {"shape": self.shape, "dtype": self.dtype}

@@ -13,6 +13,7 @@ from .spec import SAMPLE_LENGTH, VARIABLE, Device, Shape, Spec, as_size, definit
 
 # The largest float64 that converts to int64 without overflow.
 _LARGEST_WHOLE = 2.0**63 - 1024
+_HUGE = 1e8
 
 
 class TensorSpec(Spec):
@@ -127,8 +128,23 @@ class Interval(TensorSpec):
 
     @cached_property
     def _span(self) -> Tensor | None:
-        span = self._high - self._low
+        low, high = self._open_bounds
+        span = high - low
         return span if span.isfinite().all() else None
+
+    @cached_property
+    def _meant(self) -> tuple[Tensor, Tensor]:
+        """The bounds in float64 on the CPU, with infinity for each huge one."""
+        low, high = self._low.cpu().double(), self._high.cpu().double()
+        huge = _HUGE if self._whole else min(_HUGE, torch.finfo(self.dtype).max)
+        return (
+            torch.where(low > (high * 1e4).clamp(max=-huge), low, -math.inf),
+            torch.where(high < (low * 1e4).clamp(min=huge), high, math.inf),
+        )
+
+    @cached_property
+    def _open_bounds(self) -> tuple[Tensor, ...]:
+        return tuple(bound.to(self.device, self.dtype) for bound in self._meant)
 
     def _sample_shape(self, batch_shape: Shape, generator: Generator | None) -> tuple[int, ...]:
         if VARIABLE not in self.shape:
@@ -146,10 +162,10 @@ class Interval(TensorSpec):
         """Uniform between two bounds, half-normal beyond one, and normal without any."""
         share = uniform(shape, generator, self.device)
         normal = torch.special.ndtri(share.clamp(1e-7, 1 - 1e-7))
-        low, high = self._low, self._high
+        low, high = self._open_bounds
         with_low = torch.where(high.isfinite(), low * (1 - share) + high * share, low + normal.abs())
         without_low = torch.where(high.isfinite(), high - normal.abs(), normal)
-        return torch.where(low.isfinite(), with_low, without_low).to(self.dtype).clamp(low, high)
+        return torch.where(low.isfinite(), with_low, without_low).to(self.dtype).clamp(self._low, self._high)
 
     def _content_mismatch(self, value: Tensor) -> str | None:
         value = value if value.is_floating_point() else value.long()
@@ -204,6 +220,15 @@ class Bounded(Interval):
     def high(self) -> Tensor:
         """The upper bound of each element."""
         return self._high.to(self.dtype)
+
+    @cached_property
+    def finite(self) -> Tensor:
+        """Whether each element has a range to scale by. People write a huge bound to say that there is none.
+
+        A bound is huge from 1e8 on, unless the other lies nearly as far out: 1e9 to 2e9 is a range.
+        """
+        low, high = self._meant
+        return (high - low).isfinite().to(self.device)
 
     def _arguments(self) -> dict[str, Any]:
         return {"low": self._low, "high": self._high, "shape": self.shape, "dtype": self.dtype}

@@ -14,6 +14,7 @@ from .numeric import Bounded, Unbounded
 from .objects import Choice, NonTensor
 from .spec import Device, Spec, compact
 from .stacking import Stacked
+from .text import Text
 
 VERSION = 1
 
@@ -24,6 +25,7 @@ _KINDS: dict[str, Any] = {
     "multi-categorical": MultiCategorical,
     "one-hot": OneHot,
     "binary": Binary,
+    "text": Text,
     "choice": Choice,
     "non-tensor": NonTensor,
     "space-objects": SpaceObjects,

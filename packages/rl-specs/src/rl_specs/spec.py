@@ -200,7 +200,7 @@ class Spec(ABC):
 
     def _refuse_mask(self, mask: Any) -> None:
         if mask is not None:
-            raise ValueError(f"{self} takes no mask; Categorical, MultiCategorical, OneHot and Choice do.")
+            raise ValueError(f"{self} takes no mask; categories, Binary, OneHot and Choice do.")
 
 
 def as_size(shape: Shape) -> torch.Size:
