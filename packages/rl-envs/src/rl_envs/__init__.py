@@ -1,6 +1,8 @@
 """One batched environment interface over many simulators."""
 
 from . import columns, transforms
+from .adapters.conversion import Conversion
+from .borrowing import borrow
 from .check import check_env
 from .env import Env
 from .errors import EnvError
@@ -11,9 +13,11 @@ from .parallel import WorkerError
 from .serial import Simulator
 from .specs import EnvSpecs
 from .tensor_env import TensorEnv
+from .tracking import Tracker
 from .transform import Inner, Transform
 
 __all__ = [
+    "Conversion",
     "Env",
     "EnvError",
     "EnvSpecs",
@@ -21,8 +25,10 @@ __all__ = [
     "Inner",
     "Simulator",
     "TensorEnv",
+    "Tracker",
     "Transform",
     "WorkerError",
+    "borrow",
     "check_env",
     "columns",
     "make",

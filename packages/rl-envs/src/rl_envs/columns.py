@@ -62,6 +62,11 @@ def assign(tree: Columns, key: Key, value: Any) -> Columns:
     return {**tree, head: assign(tree.get(head, {}), tuple(rest), value) if rest else value}
 
 
+def listed(trees: Sequence[Any]) -> Any:
+    """One tree whose leaves are lists of those of `trees`."""
+    return map_leaves(lambda *each: list(each), *trees)
+
+
 def take(tree: Any, rows: Any) -> Any:
     """The rows `rows` of each leaf of `tree`."""
     return map_leaves(lambda leaf: leaf[rows], tree)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rl_specs import Composite, Spec
 
+from .attributes import assign
 from .columns import Columns, copied, from_tensordict, to_tensordict
 from .loop import Loop, Policy
 from .recording import record
@@ -39,6 +40,7 @@ class Env:
     groups: Mapping[str, Sequence[str]] = {}
     """For a simultaneous multi-agent env, the names of each group's agents in the order of their rows."""
     _scanner: Scanner | None = None
+    _tracker: Any = None
 
     def __init__(self, specs: EnvSpecs, *, num_envs: int = 1, device: torch.device | str = "cpu") -> None:
         if num_envs < 1:
@@ -83,6 +85,17 @@ class Env:
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
         target = getattr(self if self.simulator is None else self.simulator, name)
         return [invoke(target, args, kwargs)] * len(rows)
+
+    def _set(self, name: str, value: Any, rows: list[int]) -> None:
+        if len(set(rows)) < self.num_envs:
+            raise ValueError(
+                f"All envs of a {type(self).__name__} share {name}, so it cannot be set for some."
+            )
+        assign(self if self.simulator is None else self.simulator, name, value)
+
+    def _infos(self, rows: list[int]) -> list[Mapping] | None:
+        """The info dict of each env's latest step, or None if the simulator has no such thing."""
+        return None
 
     def _render(self, rows: list[int]) -> Sequence[Any]:
         """A uint8 image `[height, width, 3]` for each of the envs `rows`."""
@@ -226,6 +239,12 @@ class Env:
     def call(self, name: str, /, *args: Any, rows: Sequence[int] | None = None, **kwargs: Any) -> list:
         """Calls a method of each simulator (or of those in `rows`), or reads an attribute of that name."""
         return self._call(name, args, kwargs, self._selection(rows))
+
+    def set(self, name: str, value: Any, rows: Sequence[int] | None = None) -> None:
+        """Sets an attribute that each simulator (or each in `rows`) has, also under wrappers."""
+        self._set(name, value, self._selection(rows))
+        if self._scanner is not None:
+            self._scanner.attribute_set(name, value)
 
     def render(self, rows: Sequence[int] | None = None) -> Tensor:
         """A picture of each env (or of those in `rows`), as uint8 `[env, height, width, 3]`."""

@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 
 import rl_specs
 
-from .adapters.spaces import decoder, encoder
+from .adapters.observations import encoding
+from .adapters.spaces import decoder
 from .columns import Columns, from_tensordict, map_leaves, take, to_arrays, to_device
 from .env import Env
 
@@ -41,7 +42,7 @@ class _Bridge:
         self.observations = rl_specs.to_gymnasium(env.observation_spec)
         self.actions = rl_specs.to_gymnasium(env.action_spec)
         self.decode_one = decoder(self.observations)
-        self._encode = encoder(self.actions)
+        self._encode = encoding(self.actions, "action").encode
         self._action_like = to_arrays(from_tensordict(env.action_spec.zero((env.num_envs,))))
         self._state: Any = None
         self._restarted = False

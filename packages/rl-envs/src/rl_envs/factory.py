@@ -1,18 +1,21 @@
 """`make` builds an env from an id; `wrap` adapts a simulator that already exists."""
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
 import gymnasium
 import torch
 
-from .adapters import dm_env, envpool, isaac, jax, openspiel, pettingzoo, smac, unity, vmas
+from .adapters import dm_env, envpool, isaac, jax, openspiel, pettingzoo, pettingzoo_turns, smac, unity, vmas
 from .adapters import gymnasium as gymnasium_adapter
 from .adapters.gymnasium import GymnasiumSimulator, OldGym
 from .adapters.gymnasium_vector import GymnasiumVector
+from .adapters.stable_baselines import StableBaselines
+from .attributes import Wrappers, wrapped
 from .env import Env
 from .errors import comes_from, unknown
 from .parallel import WorkerBatch
@@ -56,7 +59,8 @@ def make(
     device: torch.device | str = "cpu",
     transforms: Sequence[Transform] = (),
     threads: int = 0,
-    worker_timeout: float = 120.0,
+    worker_timeout: float | None = 120.0,
+    wrappers: Wrappers = (),
     **options: Any,
 ) -> Env:
     """A batch of `num_envs` environments, by default one. Other options go to the simulator.
@@ -65,6 +69,8 @@ def make(
     simulator, or a subclass of `Env`. A list mixes tasks: env `i` runs task `i % len(id)`.
     The envs run here, on `threads` threads, or spread over `workers` processes that must answer within
     `worker_timeout` seconds. `transforms` are applied to the whole batch, the first nearest the simulator.
+    `wrappers` go around each simulator, the first innermost: each is the name of one of Gymnasium's, a
+    function of the simulator, or `{either: options}`.
     The same `seed` gives the same episodes. Without one, they differ each time.
     """
     mixed = isinstance(id, list | tuple)
@@ -74,6 +80,13 @@ def make(
         raise ValueError(f"num_envs must be at least {max(len(tasks), 1)}, but is {num_envs}.")
     if not 0 <= workers <= num_envs or threads < 0:
         raise ValueError(f"workers must lie between 0 and num_envs ({num_envs}), and threads not below 0.")
+    timeout = _seconds(worker_timeout)
+    if wrappers:
+        if unable := [task for task in tasks if not _takes_wrappers(task)]:
+            raise ValueError(
+                f"{unable[0]} is no Gymnasium or PettingZoo env, so it takes no wrappers. See transforms."
+            )
+        options["wrappers"] = wrappers
     batched = [build for task in tasks if (build := _batch_builder(task, options))]
     if batched and (mixed or threads):
         raise ValueError(f"{id} has its own batching, so it takes neither other tasks nor threads.")
@@ -83,9 +96,7 @@ def make(
         builders = [_single_builder(task, options) for task in tasks]
         recipe = partial(_build_singles, _fitted(builders) if mixed else builders, threads)
     if workers:
-        env: Env = WorkerBatch(
-            recipe, num_envs=num_envs, workers=workers, device=device, timeout=worker_timeout
-        )
+        env: Env = WorkerBatch(recipe, num_envs=num_envs, workers=workers, device=device, timeout=timeout)
     else:
         env = recipe(0, num_envs, device)
     return _finish(env, seed, transforms)
@@ -97,28 +108,49 @@ def wrap(
     seed: int | None = None,
     device: torch.device | str | None = None,
     transforms: Sequence[Transform] = (),
+    wrappers: Wrappers = (),
+    worker_timeout: float | None = None,
     **options: Any,
 ) -> Env:
     """Adapts a simulator, or a list of single ones, by the protocol it speaks. Options go to the adapter.
 
     Results are on `device`: by default the CPU, or the device of a simulator that holds tensors.
-    `seed` and `transforms` are as for `make`.
+    `seed`, `transforms` and `wrappers` are as for `make`; a vector env takes Gymnasium's vector wrappers.
+    The processes of an `AsyncVectorEnv` must answer within `worker_timeout` seconds.
     """
+    timeout = _seconds(worker_timeout)
     if isinstance(simulator, list | tuple) or (adapter := _batch_adapter(simulator)) is None:
         singles = simulator if isinstance(simulator, list | tuple) else [simulator]
         if not singles:
             raise ValueError("The list of simulators is empty.")
         threads = options.pop("threads", 0)
-        adapted = [_adapt_single(single, **options) for single in singles]
+        adapted = [_adapt_single(single, wrappers=wrappers, **options) for single in singles]
         if any(single.specs != adapted[0].specs for single in adapted):
             specs = common_specs([single.specs for single in adapted])
             adapted = [FittedSimulator(single, specs, task) for task, single in enumerate(adapted)]
         env: Env = SimulatorBatch(adapted, threads=threads, device=device or "cpu")
     else:
+        if adapter is GymnasiumVector:
+            simulator, options["timeout"] = wrapped(simulator, wrappers), timeout
+        elif wrappers:
+            raise ValueError(f"A {type(simulator).__name__} takes no wrappers. See transforms.")
         env = adapter(simulator, device=device or "cpu", **options)
     if device is not None and env.device != torch.empty(0, device=device).device:
         raise ValueError(f"This simulator's tensors are on {env.device}. Build it on {device} instead.")
     return _finish(env, seed, transforms)
+
+
+def _seconds(timeout: float | None) -> float:
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"worker_timeout must be above 0, or None for no limit, but is {timeout}.")
+    return math.inf if timeout is None else timeout
+
+
+def _takes_wrappers(task: Task) -> bool:
+    if not isinstance(task, str):
+        return not (isinstance(task, type) and issubclass(task, Env))
+    prefix, _, name = task.partition("/")
+    return not name or prefix == "pettingzoo" or prefix not in (*_BATCHED, *_SINGLE)
 
 
 def _finish(env: Env, seed: int | None, transforms: Sequence[Transform]) -> Env:
@@ -139,7 +171,7 @@ def _batch_builder(task: Task, options: dict[str, Any]) -> Callable[..., Env] | 
 
 def _single_builder(task: Task, options: dict[str, Any]) -> Callable[[], Simulator]:
     if callable(task):
-        return lambda: _adapt_single(task(), **options)
+        return lambda: _adapt_new(task(), **options)
     if not isinstance(task, str):
         raise TypeError(f"make takes an id or a function, not a {type(task).__name__}. See wrap.")
     prefix, _, name = task.partition("/")
@@ -168,8 +200,11 @@ def _build_batch(build: Callable[..., Env], start: int, stop: int, device: Any =
 
 
 def _build_singles(builders: list, threads: int, start: int, stop: int, device: Any = "cpu") -> Env:
-    simulators = [builders[row % len(builders)]() for row in range(start, stop)]
-    return SimulatorBatch(simulators, threads=threads, device=device)
+    with ExitStack() as built:
+        simulators = [built.enter_context(closing(builders[i % len(builders)]())) for i in range(start, stop)]
+        env = SimulatorBatch(simulators, threads=threads, device=device)
+        built.pop_all()
+    return env
 
 
 def _has(simulator: Any, *names: str) -> bool:
@@ -186,6 +221,8 @@ def _batch_adapter(simulator: Any) -> Callable[..., Env] | None:
         return envpool.EnvPool
     if isinstance(simulator, gymnasium.vector.VectorEnv):
         return GymnasiumVector
+    if _has(type(simulator), "step_async", "env_method", "env_is_wrapped"):
+        return StableBaselines
     if isinstance(simulator, gymnasium.Env) and _has(simulator.unwrapped, "num_envs", "device", "cfg"):
         return lambda env, device: isaac.IsaacLab(env)
     if _has(type(simulator), "reset_done", "reset_idx"):
@@ -199,7 +236,17 @@ def _batch_adapter(simulator: Any) -> Callable[..., Env] | None:
     return jax.adapt_jumanji if comes_from(simulator, "jumanji") else None
 
 
-def _adapt_single(simulator: Any, **options: Any) -> Simulator:
+def _adapt_new(simulator: Any, **options: Any) -> Simulator:
+    try:
+        return _adapt_single(simulator, **options)
+    except BaseException:
+        with suppress(Exception):
+            simulator.close()
+        raise
+
+
+def _adapt_single(simulator: Any, *, wrappers: Wrappers = (), **options: Any) -> Simulator:
+    simulator = wrapped(simulator, wrappers)
     kind = type(simulator)
     if isinstance(simulator, Simulator):
         return simulator
@@ -208,7 +255,7 @@ def _adapt_single(simulator: Any, **options: Any) -> Simulator:
     if isinstance(simulator, gymnasium.Env):
         return GymnasiumSimulator(simulator, **options)
     if _has(kind, "agent_iter"):
-        return pettingzoo.TurnSimulator(simulator, **options)
+        return pettingzoo_turns.TurnSimulator(simulator, **options)
     if _has(simulator, "possible_agents", "step"):
         return pettingzoo.ParallelSimulator(simulator, **options)
     if _has(simulator, "observation_spec", "action_spec", "reward_spec"):
@@ -217,6 +264,6 @@ def _adapt_single(simulator: Any, **options: Any) -> Simulator:
         return openspiel.OpenSpielSimulator(simulator, **options)
     if _has(kind, "get_env_info", "get_avail_actions"):
         return smac.SmacSimulator(simulator, **options)
-    if _has(simulator, "observation_space", "action_space", "unwrapped"):
+    if _has(simulator, "observation_space", "action_space", "reset", "step"):
         return GymnasiumSimulator(OldGym(simulator), **options)
     raise TypeError(f"No adapter knows the protocol of a {kind.__name__}. For an id or a function, use make.")

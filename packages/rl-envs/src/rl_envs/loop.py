@@ -36,6 +36,7 @@ class Steppable(Protocol):
     specs: EnvSpecs
     transforms: list[Transform]
     _inner_specs: list[EnvSpecs]
+    _tracker: Any
 
     def _reset(self, rows: Any) -> Columns: ...
     def _step(self, action: Any, rows: Any) -> Columns: ...
@@ -74,11 +75,17 @@ class Loop:
         return state if self.host else to_device(state, self.env.device)
 
     def _step_host(self, inputs: Columns, rows: Any) -> Columns:
-        data = self.env._step(to_arrays(inputs["action"]), to_array(rows))
-        return data if self.host else to_device(data, self.env.device)
+        env, action = self.env, inputs["action"]
+        data = env._step(action if type(action) is np.ndarray else to_arrays(action), to_array(rows))
+        if env._tracker is not None:
+            env._tracker._stepped(rows)
+        return data if self.host else to_device(data, env.device)
 
     def _step_tensors(self, inputs: Columns, rows: Any) -> Columns:
-        return self.env._step(inputs["action"], rows)
+        data = self.env._step(inputs["action"], rows)
+        if self.env._tracker is not None:
+            self.env._tracker._stepped(rows)
+        return data
 
     def restart(self) -> Columns:
         """Starts a new episode in every env."""
@@ -86,6 +93,8 @@ class Loop:
             inner.memory = {}
         state = self.reset(self.rows)
         require_layout(self.env.specs.state, state, self.env.num_envs, "The result of a reset")
+        if self.env._tracker is not None:
+            self.env._tracker._restarted()
         self.state = {**state, "is_init": self.rows >= 0}
         return self.state
 
@@ -134,6 +143,8 @@ class Loop:
             state = {key: data[key] for key in self._keys}
             ended = done.nonzero()[0] if self.host else done.nonzero(as_tuple=True)[0]
             if ended.shape[0]:
+                if self.env._tracker is not None:
+                    self.env._tracker._ended(ended)
                 state = put(state, ended, self.reset(ended))
         self.state = {**carried, **state, "is_init": done}
         inputs["next"] = {**carried, **data, "done": done}

@@ -17,6 +17,7 @@ import torch
 
 from .columns import Columns, map_leaves, take
 from .env import Env
+from .errors import EnvError
 from .worker import DONE, RESET, STEP, STEP_ALL, Board, serve, watch, write
 
 _STARTUP_SECONDS = 600.0
@@ -26,6 +27,10 @@ _LONGEST_WAIT = 2e6  # In milliseconds it must fit 32 bits.
 
 class WorkerError(RuntimeError):
     """A worker raised, died or did not answer in time. The message has its traceback or exit code."""
+
+
+class _EnvErrorInWorker(EnvError, WorkerError):
+    """Caught as either. It stays one line."""
 
 
 class WorkerBatch(Env):
@@ -53,6 +58,7 @@ class WorkerBatch(Env):
         self._pipes: list[Any] = []
         self._pollers: list[Any] = []
         self._awaited: set[int] = set()
+        self.closed = False
         # Runs on garbage collection too, and at exit before multiprocessing waits for its children.
         self._stop = Finalize(self, _stop_workers, (self._processes, self._pipes), exitpriority=10)
         try:
@@ -72,12 +78,12 @@ class WorkerBatch(Env):
                 process = context.Process(target=serve, args=(theirs,))
                 process.start()
             self._processes.append(process)
-        specs, restorable, groups = zip(*self._exchange(builds, _STARTUP_SECONDS), strict=True)
+        specs, restorable, groups, has_info = zip(*self._exchange(builds, _STARTUP_SECONDS), strict=True)
         if any(own != specs[0] for own in specs):
             raise ValueError("The workers' envs differ in their specs. To mix tasks, pass a list of them.")
         super().__init__(specs[0], num_envs=num_envs, device=device)
         self._state_keys = tuple(specs[0].state)
-        self.restorable, self.groups = all(restorable), groups[0]
+        self.restorable, self.groups, self._has_info = all(restorable), groups[0], any(has_info)
         self._board = Board(specs[0], num_envs)
         try:
             self._ask("attach", [(self._board.memory.name, num_envs, share.start) for share in self._shares])
@@ -98,14 +104,16 @@ class WorkerBatch(Env):
         for worker in messages:
             error, answer = self._receive(worker, deadline, timeout)
             answers.append(answer)
-            if error and fatal:
-                raise self._abort(worker, f"raised:\n\n{error}")
-            failure = failure or (error and WorkerError(f"Env worker {worker} raised:\n\n{error}"))
+            if error and not failure:
+                failure = self._raised(worker, error)
+                if fatal:
+                    self.close()
+                    break
         if failure:
             raise failure
         return answers
 
-    def _receive(self, worker: int, deadline: float, timeout: float) -> tuple[str | None, Any]:
+    def _receive(self, worker: int, deadline: float, timeout: float) -> tuple[EnvError | str | None, Any]:
         try:
             if not self._pollers[worker].poll(
                 1000 * min(max(deadline - time.monotonic(), 0.0), _LONGEST_WAIT)
@@ -126,10 +134,16 @@ class WorkerBatch(Env):
         return (None, None) if reply == DONE else pickle.loads(reply)
 
     def _abort(self, worker: int, what: str) -> WorkerError:
-        self.closed = True
-        self._close()
-        share = self._shares[worker]
-        return WorkerError(f"Env worker {worker} (envs {share.start} to {share.stop - 1}) {what}")
+        self.close()
+        return WorkerError(f"{self._name(worker)} {what}")
+
+    def _raised(self, worker: int, error: EnvError | str) -> WorkerError:
+        if isinstance(error, EnvError):
+            return _EnvErrorInWorker(f"{self._name(worker)}: {error}")
+        return WorkerError(f"{self._name(worker)} raised:\n\n{error}")
+
+    def _name(self, worker: int) -> str:
+        return f"Env worker {worker} (envs {self._shares[worker].start} to {self._shares[worker].stop - 1})"
 
     def _ask(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
         self._require_open()
@@ -169,6 +183,12 @@ class WorkerBatch(Env):
 
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
         return self._ask_rows("call", (name, args, kwargs), rows)
+
+    def _set(self, name: str, value: Any, rows: list[int]) -> None:
+        self._ask_rows("set", (name, value), rows)
+
+    def _infos(self, rows: list[int]) -> list[Mapping] | None:
+        return self._ask_rows("infos", (), rows) if self._has_info else None
 
     def _render(self, rows: list[int]) -> list:
         return self._ask_rows("render", (), rows)

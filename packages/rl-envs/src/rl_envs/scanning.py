@@ -44,6 +44,9 @@ class Scanner:
     def give_back(self, carry: Columns) -> None:
         """The inverse of `take`."""
 
+    def attribute_set(self, name: str, value: Any) -> None:
+        """Told of each `Env.set`."""
+
     def settle(self) -> None:
         """Brings the env up to date with the last rollout, before anything else reads or steps it."""
         if self.env._loop.state is self._carry["state"] is not None:

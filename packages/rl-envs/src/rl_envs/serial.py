@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from .attributes import assign
+from .border import RESET_GAVE, STEP_GAVE, Border
 from .columns import Columns, take
 from .env import Env, invoke
-from .specs import EnvSpecs, numpy_dtypes
+from .specs import EnvSpecs
 
 
 class Simulator:
-    """One unbatched environment. It returns dicts of NumPy arrays or numbers, which are copied and cast."""
+    """One unbatched env. It returns dicts of NumPy arrays or numbers, which are checked and copied."""
 
     specs: EnvSpecs
     simulator: Any = None
     """The object that an adapter wraps, which `attribute`, `render` and `close` go to."""
     restorable = False
     groups: Mapping[str, Sequence[str]] = {}
+    _latest_info: Mapping | None = None
 
     def reset(self, seed: int | None) -> Columns:
         """Starts an episode and returns the entries of the state spec."""
@@ -32,6 +35,9 @@ class Simulator:
     def attribute(self, name: str) -> Any:
         """What `Env.call` finds under a name."""
         return getattr(self if self.simulator is None else self.simulator, name)
+
+    def _set(self, name: str, value: Any) -> None:
+        assign(self if self.simulator is None else self.simulator, name, value)
 
     def render(self) -> np.ndarray:
         """A uint8 picture `[height, width, 3]`."""
@@ -66,8 +72,10 @@ class SimulatorBatch(Env):
         self.simulators = list(simulators)
         self.restorable = all(simulator.restorable for simulator in simulators)
         self.groups = simulators[0].groups
+        self._has_info = any(simulator._latest_info is not None for simulator in simulators)
         self._seeds: dict[int, int] = {}
-        self._state_dtypes, self._step_dtypes = numpy_dtypes(specs.state), numpy_dtypes(specs.step)
+        self._states = Border(specs.state, RESET_GAVE, self.groups)
+        self._results = Border(specs.step, STEP_GAVE, self.groups)
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads) if threads else None
 
@@ -78,7 +86,7 @@ class SimulatorBatch(Env):
         results = self._each(
             lambda row: self.simulators[row].reset(self._seeds.pop(row, None)), rows.tolist()
         )
-        return stack(results, self._state_dtypes)
+        return self._states.stack(results)
 
     def _step(self, action: Any, rows: np.ndarray) -> Columns:
         simulators = self.simulators
@@ -88,7 +96,7 @@ class SimulatorBatch(Env):
             results = [simulators[row].step(action[i]) for i, row in enumerate(rows.tolist())]
         else:
             results = self._each(lambda i: simulators[rows[i]].step(action[i]), range(len(rows)))
-        return stack(results, self._step_dtypes)
+        return self._results.stack(results)
 
     def _each(self, function: Callable[[int], Columns], items: Sequence[int]) -> list[Columns]:
         if self._pool is None:
@@ -100,6 +108,13 @@ class SimulatorBatch(Env):
 
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
         return [invoke(self.simulators[row].attribute(name), args, kwargs) for row in rows]
+
+    def _set(self, name: str, value: Any, rows: list[int]) -> None:
+        for row in rows:
+            self.simulators[row]._set(name, value)
+
+    def _infos(self, rows: list[int]) -> list[Mapping] | None:
+        return [self.simulators[row]._latest_info or {} for row in rows] if self._has_info else None
 
     def _render(self, rows: list[int]) -> list[np.ndarray]:
         return [self.simulators[row].render() for row in rows]
@@ -117,13 +132,3 @@ class SimulatorBatch(Env):
             self._pool.shutdown()
         for simulator in self.simulators:
             simulator.close()
-
-
-def stack(results: Sequence[Any], dtypes: Columns) -> Columns:
-    """New columns from one dict per env."""
-    return {
-        key: stack([result[key] for result in results], dtype)
-        if type(dtype) is dict
-        else np.array([result[key] for result in results], dtype)
-        for key, dtype in dtypes.items()
-    }

@@ -7,7 +7,12 @@ import torch
 
 from rl_specs import Binary, Composite, Spec, Unbounded
 
-from .columns import from_tensordict, leaves, map_leaves, to_arrays, to_tensor
+from .columns import from_tensordict, leaves, to_arrays, to_tensor
+from .errors import EnvError
+
+
+class _NoArray(EnvError, TypeError):
+    """Caught as either."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,15 @@ def require_layout(spec: Any, data: Any, count: int, source: str) -> None:
     """Raises unless `data` is `count` rows with exactly the keys, shapes and dtypes of `spec`."""
     expected, found = dict(leaves(spec)), dict(leaves(data))
     if missing := [name(path) for path in expected if path not in found]:
-        raise ValueError(f"{source} lacks {', '.join(missing)}, which the specs declare.")
+        raise EnvError(f"{source} lacks {', '.join(missing)}, which the specs declare.")
     if extra := [name(path) for path in found if path not in expected]:
-        raise ValueError(f"{source} holds {', '.join(extra)}, which the specs do not declare.")
+        raise EnvError(f"{source} holds {', '.join(extra)}, which the specs do not declare.")
     for path, leaf in expected.items():
         value = to_tensor(found[path])
         if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{source} holds a {type(value).__name__} as {name(path)}; it must be an array.")
+            raise _NoArray(f"{source} holds a {type(value).__name__} as {name(path)}; it must be an array.")
         if value.shape != (count, *leaf.shape) or value.dtype != leaf.dtype:
-            raise ValueError(
+            raise EnvError(
                 f"{source} holds {name(path)} as {value.dtype} {list(value.shape)}, "
                 f"but its spec asks for {leaf.dtype} {[count, *leaf.shape]}."
             )
@@ -60,11 +65,6 @@ def require_layout(spec: Any, data: Any, count: int, source: str) -> None:
 def placeholder(spec: Spec) -> Any:
     """The member of a spec that is nearest to zero, as NumPy columns without a batch dimension."""
     return to_arrays(from_tensordict(spec.project(spec.zero())))
-
-
-def numpy_dtypes(spec: Spec) -> Any:
-    """The NumPy dtype of each leaf of a spec, nested as columns are."""
-    return map_leaves(lambda leaf: leaf.dtype, placeholder(spec))
 
 
 def name(path: tuple[str, ...]) -> str:

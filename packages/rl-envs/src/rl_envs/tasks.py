@@ -8,7 +8,8 @@ import torch
 
 from rl_specs import Bounded, Categorical, Composite, Spec, Unbounded
 
-from .columns import Columns, map_leaves
+from .border import RESET_GAVE, STEP_GAVE, Border
+from .columns import Columns, map_leaves, take
 from .serial import Simulator
 from .specs import EnvSpecs, flags, placeholder
 
@@ -65,25 +66,35 @@ class FittedSimulator(Simulator):
     def __init__(self, inner: Simulator, specs: EnvSpecs, task: int) -> None:
         self.simulator, self.specs = inner, specs
         self.restorable, self.groups = inner.restorable, inner.groups
+        self._latest_info = inner._latest_info
         self._state_like, self._step_like = placeholder(specs.state), placeholder(specs.step)
         self._defaults: Columns = {"task": task}
         self._action: Spec = inner.specs.action
         if "action_mask" in specs.state and isinstance(self._action, Categorical):
             self._defaults["action_mask"] = np.ones(self._action.n, bool)
+        # Padding would hide a wrong shape, so the task's own specs are held to first.
+        self._states = Border(inner.specs.state, RESET_GAVE, inner.groups)
+        self._results = Border(inner.specs.step, STEP_GAVE, inner.groups)
         self._narrower = self._action != specs.action
 
     def reset(self, seed: int | None) -> Columns:
-        return map_leaves(_padded, self._state_like, {**self._defaults, **self.simulator.reset(seed)})
+        state = take(self._states.stack([self.simulator.reset(seed)]), 0)
+        return map_leaves(_padded, self._state_like, {**self._defaults, **state})
 
     def step(self, action: Any) -> Columns:
         own = self._action
         if self._narrower and not isinstance(own, Categorical):
             action = action[tuple(map(slice, own.shape))]
             action = action.clip(own.low.numpy(), own.high.numpy()) if isinstance(own, Bounded) else action
-        return map_leaves(_padded, self._step_like, {**self._defaults, **self.simulator.step(action)})
+        data = take(self._results.stack([self.simulator.step(action)]), 0)
+        self._latest_info = self.simulator._latest_info
+        return map_leaves(_padded, self._step_like, {**self._defaults, **data})
 
     def attribute(self, name: str) -> Any:
         return self.simulator.attribute(name)
+
+    def _set(self, name: str, value: Any) -> None:
+        self.simulator._set(name, value)
 
     def state_dict(self) -> Any:
         return self.simulator.state_dict()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .columns import Columns, copied, map_leaves, put, take, to_device
 from .env import Env
+from .errors import EnvError
 from .scanning import InPython, Scan, Scanner, Step
 from .specs import EnvSpecs, require_layout
 
@@ -99,6 +100,17 @@ class TensorEnv(Env):
 class _TensorScanner(Scanner):
     """The whole step is torch. It draws a first state for every env, so the random numbers differ."""
 
+    def __init__(self, env: TensorEnv, compile: Callable[[Step], Scan]) -> None:
+        super().__init__(env, compile)
+        self._numbers: dict[str, Any] = {}
+
+    def attribute_set(self, name: str, value: Any) -> None:
+        """A compiled step holds the attribute's old value, so a new value needs a new one."""
+        number = value if isinstance(value, int | float) else None
+        if number is None or self._numbers.get(name) != number:
+            self._scan_for.cache_clear()
+        self._numbers[name] = number
+
     def advance(self, carry: Columns, action: Any) -> tuple[Columns, Columns]:
         env, elapsed = self.env, carry["elapsed"] + 1
         result = env.transition(carry["hidden"], action)
@@ -140,4 +152,4 @@ def _select(data: Columns, keys: Any, method: str) -> Columns:
     try:
         return {key: data[key] for key in keys}
     except KeyError as error:
-        raise ValueError(f"{method}() must return {error}, but gave only {sorted(data)}.") from None
+        raise EnvError(f"{method}() must return {error}, but gave only {sorted(data)}.") from None

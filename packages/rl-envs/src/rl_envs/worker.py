@@ -1,5 +1,6 @@
 """What runs in a worker process: one share of the envs, serving commands from a pipe."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
@@ -20,6 +21,7 @@ import torch
 
 from .columns import Columns, map_leaves, take, to_arrays, to_device
 from .env import Env
+from .errors import EnvError
 from .specs import EnvSpecs, placeholder, require_layout
 
 # Resets and steps are one byte each way, with their data in shared memory. Other messages are pickles.
@@ -77,7 +79,7 @@ class _Server:
                 "An env that appends transforms to itself cannot run in workers. Pass them to make."
             )
         self._checked: set[bytes] = set()
-        return self.env.specs, self.env.restorable, self.env.groups
+        return self.env.specs, self.env.restorable, self.env.groups, self.env._infos([]) is not None
 
     def attach(self, name: str, num_envs: int, start: int) -> None:
         self._board = Board(self.env.specs, num_envs, name)
@@ -112,15 +114,35 @@ class _Server:
     def call(self, *arguments: Any) -> list:
         return self.env._call(*arguments)
 
+    def set(self, name: str, value: Any, rows: list[int]) -> list:
+        self.env._set(name, value, rows)
+        return rows
+
+    def infos(self, rows: list[int]) -> list:
+        return [_numbers(info) for info in self.env._infos(rows) or ()]
+
     def render(self, rows: list[int]) -> Any:
         return self.env._render(rows)
 
 
-def serve(connection: Connection) -> None:
-    """Answers commands until the parent closes the pipe or dies."""
-    # These reach the whole process group, and the parent may still need us to save a checkpoint.
+def _numbers(info: Any) -> Any:
+    """An info dict without objects, which may not pickle, and without large arrays."""
+    if isinstance(info, Mapping):
+        return {key: _numbers(value) for key, value in info.items()}
+    if isinstance(info, np.ndarray | torch.Tensor):
+        return info if math.prod(info.shape) <= 1 else f"an array of shape {tuple(info.shape)}"
+    return info if info is None or np.isscalar(info) else f"a {type(info).__name__}"
+
+
+def ignore_signals() -> None:
+    """These reach the whole process group, and the parent may still need us to save a checkpoint."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+
+
+def serve(connection: Connection) -> None:
+    """Answers commands until the parent closes the pipe or dies."""
+    ignore_signals()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
@@ -155,6 +177,8 @@ def _answer(server: _Server, message: bytes) -> bytes:
             return DONE
         method, arguments = pickle.loads(message)
         return cloudpickle.dumps((None, getattr(server, method)(*arguments)))
+    except EnvError as error:
+        return pickle.dumps((EnvError(str(error)), None))
     except Exception:
         return pickle.dumps((traceback.format_exc(), None))
 

@@ -1,7 +1,7 @@
 """The two multi-agent layouts: groups of agents that act at once, and players that take turns."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,12 @@ import numpy as np
 from rl_specs import Categorical, Composite, Spec, Unbounded
 
 from ..columns import Columns, map_leaves, take
+from ..errors import EnvError
 from ..specs import EnvSpecs, flags, placeholder
+from .conversion import StateReader
+from .mask_places import methods_of
+from .masks import has_choices, mask_form
+from .spaces import modern, parts_of
 
 
 class Groups:
@@ -30,7 +35,7 @@ class Groups:
         self._agents = agents
         masked = any("action_mask" in specs.state for specs in agents.values())
         self._keys = ("observation", "action_mask") if masked else ("observation",)
-        self._absent = {agent: _absent_state(specs.state) for agent, specs in agents.items()}
+        self._absent = {agent: absent_state(specs.state) for agent, specs in agents.items()}
 
     def specs(self, **shared: Spec) -> EnvSpecs:
         """The env's specs, with further state entries that belong to no agent."""
@@ -49,7 +54,7 @@ class Groups:
             {g: spec.expand(sizes[g], *spec.shape) for g, spec in picked.items() if spec is not None}
         )
 
-    def gather(self, value: Callable[[Any], Any], stack: Callable[[Any], Any] = np.array) -> Columns:
+    def gather(self, value: Callable[[Any], Any], stack: Callable[[Any], Any] = list) -> Columns:
         """Each group's stack of `value(agent)`."""
         return {
             group: map_leaves(lambda *parts: stack(parts), *[value(agent) for agent in members])
@@ -64,8 +69,13 @@ class Groups:
 
     def outcome(self, rewards: Mapping[Any, Any], terminated: Callable[[Any], bool]) -> Columns:
         """One env's rewards and per-agent flags."""
+        if not rewards.keys() <= self._agents.keys():
+            strangers = [agent for agent in rewards if agent not in self._agents]
+            raise EnvError(
+                f"The env's step gave rewards to {strangers}, but its agents are {list(self._agents)}."
+            )
         return {
-            "reward": sum(rewards.values()),
+            "reward": total(rewards.values()),
             "agent_reward": self.gather(lambda agent: rewards.get(agent, 0.0)),
             "agent_terminated": self.gather(terminated),
         }
@@ -76,9 +86,42 @@ class Groups:
         return {agent: take(action[group], i) for group, members in groups for i, agent in enumerate(members)}
 
 
-def _absent_state(spec: Composite) -> Columns:
+def readers(env: Any, infos: Mapping, options: Mapping[str, Any]) -> dict[Any, StateReader]:
+    """One for each agent of a PettingZoo env, given their first infos."""
+    infos = {agent: info for agent, info in infos.items() if isinstance(info, Mapping)}
+    actions = {agent: modern(env.action_space(agent)) for agent in env.possible_agents}
+    masked = any(info.get("action_mask") is not None for info in infos.values())
+    found = {}
+    for agent, space in actions.items():
+        # An agent that joins late, or whose turn is yet to come, is taken to be like those with its actions.
+        alike = [info for other, info in infos.items() if actions.get(other) == space]
+        info = {
+            key: value
+            for own in [*alike, infos.get(agent, {})]
+            for key, value in own.items()
+            if value is not None
+        }
+        own = dict(options)
+        if not has_choices(space) and any(map(has_choices, actions.values())):
+            own["mask_key"] = own.get("mask_key") and False
+        elif masked and has_choices(space) and parts_of(space) is None:
+            info.setdefault("action_mask", mask_form(space, "action_mask", None)(None))
+        found[agent] = StateReader(env.observation_space(agent), space, info, methods_of(env, agent), **own)
+    return found
+
+
+def total(rewards: Iterable[Any]) -> Any:
+    """NaN if one of them is no number. The border names that one, in `agent_reward`."""
+    try:
+        return sum(rewards)
+    except (TypeError, ValueError):
+        return np.nan
+
+
+def absent_state(spec: Composite) -> Columns:
+    """Zeros and a full mask."""
     state = placeholder(spec)
-    return {**state, "action_mask": np.ones_like(state["action_mask"])} if "action_mask" in state else state
+    return state | {key: map_leaves(np.ones_like, state[key]) for key in state.keys() & {"action_mask"}}
 
 
 def turn_specs(state: Composite, action: Spec, players: int) -> EnvSpecs:

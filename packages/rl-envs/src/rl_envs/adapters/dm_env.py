@@ -1,21 +1,21 @@
 """The `dm_env` protocol: dm_control and, with a list of players, Melting Pot and dm_control's soccer."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rl_specs import Composite, Unbounded
+from rl_specs import Unbounded
 
 from ..columns import Columns, map_leaves
 from ..errors import require, unknown
 from ..serial import Simulator
-from ..specs import EnvSpecs
 from .agents import Groups
+from .conversion import StateReader, split_options
 from .gymnasium_state import load_physics, save_physics
-from .spaces import decoder, encoder, spec_of
 
 
 def space_of(spec: Any) -> spaces.Space:
@@ -53,6 +53,10 @@ class _DmBase(Simulator):
         return self.simulator.physics.render(camera_id=0)
 
 
+def _reader(observation_spec: Any, action_spec: Any, options: Mapping[str, Any]) -> StateReader:
+    return StateReader(space_of(observation_spec), space_of(action_spec), {}, lift=False, **options)
+
+
 def _ends(step: Any) -> Columns:
     """An episode that ends with a discount above zero was cut off."""
     terminated = step.last() and not np.any(step.discount)
@@ -60,19 +64,18 @@ def _ends(step: Any) -> Columns:
 
 
 class DmSimulator(_DmBase):
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, **options: Any) -> None:
         self.simulator = env
-        observations, actions = space_of(env.observation_spec()), space_of(env.action_spec())
-        self._encode, self._decode = encoder(observations), decoder(actions)
-        reward = Unbounded(env.reward_spec().shape)
-        self.specs = EnvSpecs(Composite(observation=spec_of(observations)), spec_of(actions), reward)
+        self._read = _reader(env.observation_spec(), env.action_spec(), options)
+        self._decode = self._read.decoder()
+        self.specs = replace(self._read.specs, reward=Unbounded(env.reward_spec().shape))
 
     def reset(self, seed: int | None) -> Columns:
-        return {"observation": self._encode(self._restart(seed).observation)}
+        return self._read(self._restart(seed).observation, {})
 
     def step(self, action: Any) -> Columns:
         step = self.simulator.step(self._decode(action))
-        return {"observation": self._encode(step.observation), "reward": step.reward, **_ends(step)}
+        return {**self._read(step.observation, {}), "reward": step.reward, **_ends(step)}
 
 
 class SuiteSimulator(DmSimulator):
@@ -114,15 +117,12 @@ class SuiteSimulator(DmSimulator):
 class DmPlayersSimulator(_DmBase):
     """An env whose observations, actions and rewards are lists with an item per player."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, **options: Any) -> None:
         self.simulator = env
-        observations = [space_of(spec) for spec in env.observation_spec()]
-        actions = [space_of(spec) for spec in env.action_spec()]
-        self._names = [f"player_{i}" for i in range(len(actions))]
-        self._encode = [encoder(space) for space in observations]
-        self._decode = [decoder(space) for space in actions]
-        own = zip(self._names, observations, actions, strict=True)
-        self._agents = Groups({n: EnvSpecs(Composite(observation=spec_of(o)), spec_of(a)) for n, o, a in own})
+        pairs = zip(env.observation_spec(), env.action_spec(), strict=True)
+        self._read = {f"player_{i}": _reader(*pair, options) for i, pair in enumerate(pairs)}
+        self._names, self._decode = list(self._read), [read.decoder() for read in self._read.values()]
+        self._agents = Groups({name: read.specs for name, read in self._read.items()})
         self.groups, self.specs = self._agents.names, self._agents.specs()
 
     def reset(self, seed: int | None) -> Columns:
@@ -138,15 +138,15 @@ class DmPlayersSimulator(_DmBase):
         return {**self._state(step, present=not ends["terminated"]), **outcome, **ends}
 
     def _state(self, step: Any, present: bool) -> Columns:
-        own = zip(self._names, self._encode, step.observation, strict=True)
-        return self._agents.state({n: {"observation": encode(o)} for n, encode, o in own}, lambda _: present)
+        own = zip(self._read.items(), step.observation, strict=True)
+        return self._agents.state({name: read(seen, {}) for (name, read), seen in own}, lambda _: present)
 
 
-def adapt(env: Any) -> Simulator:
+def adapt(env: Any, **options: Any) -> Simulator:
     if type(env).__module__ == "dm_control.rl.control" and hasattr(env.task, "random"):
-        return SuiteSimulator(env)
+        return SuiteSimulator(env, **options)
     several = isinstance(env.reward_spec(), list | tuple)
-    return DmPlayersSimulator(env) if several else DmSimulator(env)
+    return (DmPlayersSimulator if several else DmSimulator)(env, **options)
 
 
 def find(name: str, **options: Any) -> Callable[[], Simulator]:
@@ -163,8 +163,9 @@ def _build(
     from dm_control import suite
     from dm_control.suite.wrappers.pixels import Wrapper
 
+    ours = split_options(options)
     env = suite.load(domain, task, task_kwargs=options)
     if pixels:
         camera = {"height": 84, "width": 84, "camera_id": 0, **(render_kwargs or {})}
         env = Wrapper(env, pixels_only=pixels is True, render_kwargs=camera)
-    return adapt(env)
+    return adapt(env, **ours)

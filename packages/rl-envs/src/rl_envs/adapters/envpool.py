@@ -1,6 +1,6 @@
 """EnvPool, through its Gymnasium interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,9 @@ from gymnasium import spaces
 from ..columns import Columns, take
 from ..env import Env
 from ..errors import require, unknown
-from ..specs import EnvSpecs
-from .gymnasium_vector import BatchReader, outcome, row_of
-from .info import InfoKeys, InfoReader
-from .spaces import decoder, spec_of
+from .conversion import StateReader, split_options
+from .gymnasium_vector import BatchReader
+from .info import InfoKeys, InfoReader, row_of
 
 # Families whose dynamics and rewards do not read the step limit.
 _PLAIN_LIMIT = ("classic_control", "toy_text", "box2d", "mujoco_gym")
@@ -25,7 +24,9 @@ class EnvPool(Env):
 
     numpy = True
 
-    def __init__(self, pool: Any, *, device: torch.device | str = "cpu", info_keys: InfoKeys = ()) -> None:
+    def __init__(
+        self, pool: Any, *, device: torch.device | str = "cpu", info_keys: InfoKeys = (), **options: Any
+    ) -> None:
         config = pool.config
         if config["max_num_players"] != 1:
             raise ValueError("EnvPool's multi-player tasks are not supported.")
@@ -39,11 +40,11 @@ class EnvPool(Env):
             changes["max_episode_steps"] = self._limit + 1
         if any(config[key] != value for key, value in changes.items()):
             self._rebuild(**changes)
-        fields = InfoReader(info_keys, lambda: row_of(self.simulator.reset()[1], 0))
-        self._reader = BatchReader(_repaired(pool.observation_space), pool.action_space, {}, fields)
-        self._decode = decoder(pool.action_space, batched=True)
-        specs = EnvSpecs(self._reader.spec, spec_of(pool.action_space))
-        super().__init__(specs, num_envs=config["num_envs"], device=device)
+        self._latest_info: Mapping = {"env_id": np.arange(0)}
+        info = row_of(self.simulator.reset()[1], 0, config["num_envs"])
+        read = StateReader(_repaired(pool.observation_space), pool.action_space, info, **options)
+        self._reader = BatchReader(read, InfoReader(info_keys, lambda: info))
+        super().__init__(self._reader.specs, num_envs=config["num_envs"], device=device)
 
     def _rebuild(self, **changes: Any) -> None:
         old, spec = self.simulator, type(self.simulator.spec)
@@ -58,11 +59,19 @@ class EnvPool(Env):
         return _in_order(self._reader.batch(observation, info, len(rows)), info["env_id"], rows)
 
     def _step(self, action: Any, rows: np.ndarray) -> Columns:
-        observation, reward, terminated, truncated, info = self.simulator.step(self._decode(action), rows)
+        observation, reward, terminated, truncated, info = self.simulator.step(
+            self._reader.decode(action), rows
+        )
+        self._latest_info = info
         if self._limit is not None:
             truncated = info["elapsed_step"] >= self._limit
-        data = {**self._reader.batch(observation, info, len(rows)), **outcome(reward, terminated, truncated)}
+        data = self._reader.batch(observation, info, len(rows))
+        data |= self._reader.outcome(reward, terminated, truncated, len(rows))
         return _in_order(data, info["env_id"], rows)
+
+    def _infos(self, rows: list[int]) -> list[Mapping]:
+        places = {row: place for place, row in enumerate(self._latest_info["env_id"].tolist())}
+        return [row_of(self._latest_info, places[row], len(places)) if row in places else {} for row in rows]
 
     def _render(self, rows: list[int]) -> list[np.ndarray]:
         return list(self.simulator.render(rows))
@@ -93,7 +102,8 @@ def find(name: str, **options: Any) -> Callable[..., Env]:
 def _build(name: str, *, num_envs: int, device: Any, info_keys: InfoKeys = (), **options: Any) -> Env:
     import envpool
 
+    ours = split_options(options)
     # Without a seed EnvPool would take 42, in every pool alike.
     seed = int(np.random.default_rng().integers(2**30))
     pool = envpool.make(name, "gymnasium", num_envs=num_envs, seed=seed, **options)
-    return EnvPool(pool, device=device, info_keys=info_keys)
+    return EnvPool(pool, device=device, info_keys=info_keys, **ours)

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from rl_specs import Composite, Spec, Unbounded
 from ..columns import Columns, from_tensordict, map_leaves, take
 from ..env import invoke
 from ..specs import EnvSpecs
+from .info import row_of
 from .lockstep import LockstepEnv
 from .spaces import modern, spec_of
 
@@ -32,6 +34,7 @@ class IsaacLab(LockstepEnv):
     def __init__(self, env: Any) -> None:
         base = env.unwrapped
         self._latest = _copy(env.reset()[0])
+        self._extras: Mapping = {}
         specs = EnvSpecs(Composite(observation=_specs_like(self._latest)), spec_of(base.single_action_space))
         super().__init__(env, specs, num_envs=base.num_envs, device=base.device)
         self._has_final = getattr(base.cfg, "compute_final_obs", False)
@@ -55,6 +58,7 @@ class IsaacLab(LockstepEnv):
 
     def _step_all(self, action: Tensor) -> tuple[Columns, Columns]:
         observation, reward, terminated, truncated, extras = self.simulator.step(action.clone())
+        self._extras = extras
         final = from_tensordict(extras.get("final_obs", self._latest)) if self._has_final else self._latest
         self._latest, done = _copy(observation), terminated | truncated
 
@@ -68,6 +72,9 @@ class IsaacLab(LockstepEnv):
 
     def _call(self, name: str, args: tuple, kwargs: dict, rows: list[int]) -> list:
         return [invoke(getattr(self.simulator.unwrapped, name), args, kwargs)] * len(rows)
+
+    def _infos(self, rows: list[int]) -> list[Mapping]:
+        return [row_of(self._extras, row, self.num_envs) for row in rows]
 
     def _render(self, rows: list[int]) -> list:
         return [self.simulator.render()] * len(rows)

@@ -13,7 +13,7 @@ from ..errors import require, unknown
 from ..serial import Simulator
 from ..specs import flags
 from .agents import turn_specs
-from .spaces import legal
+from .masks import legal
 
 
 class OpenSpielSimulator(Simulator):

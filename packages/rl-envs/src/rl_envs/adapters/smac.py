@@ -16,7 +16,7 @@ class SmacSimulator(Simulator):
     """The team's reward is split evenly among the agents. The game takes its seed only when it is built."""
 
     def __init__(self, env: Any) -> None:
-        self.simulator = env
+        self.simulator, self._latest_info = env, {}
         info = env.get_env_info()
         self._limit, self._elapsed = info["episode_limit"], 0
         state = Composite(observation=Unbounded(info["obs_shape"]), action_mask=flags(info["n_actions"]))
@@ -32,7 +32,7 @@ class SmacSimulator(Simulator):
 
     def step(self, action: Columns) -> Columns:
         reward, over, info = self.simulator.step(action["agent"].tolist())
-        self._elapsed += 1
+        self._elapsed, self._latest_info = self._elapsed + 1, info
         was_alive, state = self._alive, self._state()
         # SMAC has one flag for both endings, and mentions the time limit only if `continuing_episode` is set.
         truncated = over and self._elapsed >= self._limit

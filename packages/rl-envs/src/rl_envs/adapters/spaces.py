@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as the common language of the adapters: their specs, and conversions of their values.
+"""Gymnasium's spaces as the common language of the adapters: their specs, and the way out for actions.
 
 Each conversion is chosen once per space, so that a step does not inspect types.
 """
@@ -7,16 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from rl_specs import Composite, Spec, from_gymnasium
 
-from ..columns import Columns
-from ..specs import flags
+from ..errors import EnvError
 
 Converter = Callable[[Any], Any]
-_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def modern(space: Any) -> spaces.Space:
@@ -35,92 +33,102 @@ def modern(space: Any) -> spaces.Space:
         return spaces.Dict([(key, modern(part)) for key, part in parts.items()])
     if parts is not None:
         return spaces.Tuple([modern(part) for part in parts])
-    raise ValueError(f"Gymnasium has no space like {space}.")
+    raise EnvError(f"The env declares {one_line(space)} as a space, but Gymnasium has none like it.")
 
 
-def spec_of(space: spaces.Space) -> Spec:
-    """The spec of a space, in float32 where the simulator computes in float64."""
-    if (parts := _parts(space)) is not None:
-        specs = {key: spec_of(part) for key, part in parts.items()}
-        return Composite(list(specs.values()) if isinstance(space, spaces.Tuple) else specs)
-    if not isinstance(space, _NUMERIC):
-        raise ValueError(f"No tensor of fixed shape holds {space}. Convert or drop it in a wrapper.")
-    spec = from_gymnasium(space)
-    return spec.to(torch.float32) if spec.dtype == torch.float64 else spec
+def one_line(space: Any) -> str:
+    return " ".join(str(space).split())[:300]
 
 
-def encoder(space: spaces.Space) -> Converter:
-    """From a value of `space`, or a batch of them, to columns: tuples become dicts and categories 0-based."""
-    if (parts := _parts(space)) is not None:
-        encoders = [(key, str(key), encoder(part)) for key, part in parts.items()]
-        return lambda value: {name: encode(value[key]) for key, name, encode in encoders}
-    start = _start(space)
-    return (lambda value: value) if start is None else lambda value: value - start
-
-
-def decoder(space: spaces.Space, *, batched: bool = False) -> Converter:
-    """The inverse of `encoder`. It copies, since simulators keep actions and clip them in place."""
-    if (parts := _parts(space)) is not None:
-        decoders = [(key, str(key), decoder(part, batched=batched)) for key, part in parts.items()]
-        if isinstance(space, spaces.Tuple):
-            return lambda value: tuple(decode(value[name]) for _, name, decode in decoders)
-        return lambda value: {key: decode(value[name]) for key, name, decode in decoders}
-    start, dtype = _start(space), space.dtype
-    if isinstance(space, spaces.Discrete) and not batched:
-        return int if start is None else lambda value: int(value + start)
-    return lambda value: np.array(value if start is None else value + start, dtype)
-
-
-def mask_size(space: spaces.Space) -> int:
-    """The length of an action mask for `space`, or 0 if it takes none."""
-    if isinstance(space, spaces.Discrete):
-        return int(space.n)
-    return int(space.nvec.sum()) if isinstance(space, spaces.MultiDiscrete) else 0
-
-
-class StateReader:
-    """Builds a state from an observation and an info dict, lifting an action mask out of either.
-
-    `info` is a sample, which shows whether the simulator gives a mask there.
-    """
-
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, info: Mapping) -> None:
-        parts, size = _parts(observation_space) or {}, mask_size(action_space)
-        self._mask_in_observation = bool(size) and "action_mask" in parts and len(parts) > 1
-        self._masked = self._mask_in_observation or (bool(size) and "action_mask" in info)
-        self._all_legal = np.ones(size, bool)
-        if self._mask_in_observation:
-            del parts["action_mask"]
-            observation_space = spaces.Dict(list(parts.items()))
-        self.encode = encoder(observation_space)
-        if self._mask_in_observation and list(parts) == ["observation"]:
-            observation_space, encode = parts["observation"], self.encode
-            self.encode = lambda value: encode(value)["observation"]
-        mask = {"action_mask": flags(size)} if self._masked else {}
-        self.spec = Composite({"observation": spec_of(observation_space), **mask})
-
-    def __call__(self, observation: Any, info: Mapping) -> Columns:
-        state = {"observation": self.encode(observation)}
-        if self._masked:
-            mask = (observation if self._mask_in_observation else info).get("action_mask", self._all_legal)
-            # Gymnasium gives a MultiDiscrete mask as one array per component.
-            state["action_mask"] = legal(np.concatenate(mask, -1) if isinstance(mask, tuple) else mask)
-        return state
-
-
-def legal(mask: Any) -> np.ndarray:
-    """A bool mask. One that allows nothing, as at the end of a game, allows all: softmax would give NaN."""
-    mask = np.asarray(mask, bool)
-    return mask | ~mask.any(-1, keepdims=True)
-
-
-def _parts(space: spaces.Space) -> dict[Any, spaces.Space] | None:
+def parts_of(space: spaces.Space) -> dict[Any, spaces.Space] | None:
     if isinstance(space, spaces.Dict):
         return dict(space.spaces)
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
-def _start(space: spaces.Space) -> Any:
+def joined(space: spaces.Space, specs: Mapping[Any, Spec]) -> Composite:
+    """The spec of a Dict or a Tuple, from those of its parts."""
+    if isinstance(space, spaces.Tuple) and len(specs) == len(space):
+        return Composite(list(specs.values()))
+    return Composite({str(key): spec for key, spec in specs.items()})
+
+
+def spec_of(space: spaces.Space, *, action: bool = False) -> Spec:
+    """The spec of a space of numbers, in float32 where the simulator computes in float64.
+
+    The bounds of an `action` are rounded inward, so that all that the spec holds lies in the space.
+    """
+    if (parts := parts_of(space)) is not None:
+        return joined(space, {key: spec_of(part, action=action) for key, part in parts.items()})
+    if not isinstance(space, NUMERIC):
+        raise EnvError(f"No tensor of fixed shape holds {one_line(space)}. Convert or drop it in a wrapper.")
+    if isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.dtype.itemsize > 4:
+        return from_gymnasium(_in_float32(space, inward=action))
+    return from_gymnasium(_for_torch(space))
+
+
+def _for_torch(space: Any) -> spaces.Space:
+    """The space in int64 if it is in uint64, whose values torch cannot order."""
+    if space.dtype != np.uint64:
+        return space
+    if isinstance(space, spaces.Box):
+        low, high = (np.minimum(x, np.uint64(2**63 - 1)).astype(np.int64) for x in (space.low, space.high))
+        return spaces.Box(low, high, space.shape, np.int64)
+    if isinstance(space, spaces.Discrete):
+        return spaces.Discrete(int(space.n), start=int(space.start))
+    return spaces.MultiDiscrete(space.nvec, start=space.start)
+
+
+def _in_float32(box: spaces.Box, *, inward: bool) -> spaces.Box:
+    with np.errstate(over="ignore"):
+        low, high = box.low.astype(np.float32), box.high.astype(np.float32)
+    if inward:
+        above = np.where(np.isfinite(low) & (low < box.low), np.nextafter(low, np.float32(np.inf)), low)
+        below = np.where(np.isfinite(high) & (high > box.high), np.nextafter(high, np.float32(-np.inf)), high)
+        low, high = np.where(above <= below, above, low), np.where(above <= below, below, high)
+    return spaces.Box(low, high, box.shape, np.float32)
+
+
+def decoder(space: spaces.Space, *, batched: bool = False, action: bool = False) -> Converter:
+    """From columns to a value of `space`. It copies, since simulators keep actions and clip them in place."""
+    if (parts := parts_of(space)) is not None:
+        decoders = [(k, str(k), decoder(part, batched=batched, action=action)) for k, part in parts.items()]
+        if isinstance(space, spaces.Tuple):
+            return lambda value: tuple(decode(value[name]) for _, name, decode in decoders)
+        return lambda value: {key: decode(value[name]) for key, name, decode in decoders}
+    if not isinstance(space, NUMERIC):
+        return _strings if batched else _string
+    start, dtype = start_of(space), space.dtype
+    if isinstance(space, spaces.Discrete) and not batched:
+        whole: Any = int if dtype == np.int64 else np.dtype(dtype).type
+        return whole if start is None else lambda value: whole(value + start)
+    if action and isinstance(space, spaces.Box) and _spec_is_wider(space):
+        low, high = space.low, space.high
+        return lambda value: np.asarray(np.minimum(np.maximum(value, low), high), dtype)
+    return lambda value: np.array(value if start is None else value + start, dtype)
+
+
+def _string(data: np.ndarray) -> str:
+    return data.tobytes().rstrip(b"\0").decode(errors="ignore")
+
+
+def _strings(rows: np.ndarray) -> tuple[str, ...]:
+    return tuple(map(_string, rows))
+
+
+def _spec_is_wider(box: spaces.Box) -> bool:
+    """Whether it is so narrow that no float32 lies inside."""
+    if box.dtype.kind != "f" or box.dtype.itemsize <= 4:
+        return False
+    rounded = _in_float32(box, inward=True)
+    outside = (
+        (rounded.low < box.low) & np.isfinite(rounded.low),
+        (rounded.high > box.high) & np.isfinite(rounded.high),
+    )
+    return bool(np.any(outside))
+
+
+def start_of(space: spaces.Space) -> Any:
     """The first category's number, or None where categories start at 0 anyway."""
     start = getattr(space, "start", 0)
-    return start if np.any(start) else None
+    return np.asarray(start, np.int64) if np.any(start) else None
