@@ -5,6 +5,7 @@
 A file is written under another name and then renamed, so a path holds a whole save or the one before it.
 """
 
+import errno
 import glob
 import json
 import os
@@ -25,6 +26,8 @@ from .fields import as_array
 PathLike = str | os.PathLike[str]
 
 VERSION = 1
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The errors of a write that does not fit. They come without the file's name."""
 _MAGIC = b"RLBUFFER"
 _HEAD, _TAIL = struct.Struct("<8sQ"), struct.Struct("<QI8s")
 _ALIGNMENT, _CHUNK = 64, 1 << 26
@@ -50,6 +53,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
         with open(draft, "r+b") as file:
             os.fsync(file.fileno())
         os.replace(draft, path)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
 

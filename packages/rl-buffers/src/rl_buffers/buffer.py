@@ -1,7 +1,6 @@
 """The replay buffer."""
 
 import copy
-import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -24,7 +23,7 @@ from .hindsight import Hindsight
 from .layout import Shape, guess_batch_shape
 from .leaves import Leaves, flatten, nest, to_tensordict, wrap
 from .limiter import RateLimit
-from .locks import OwnerLock, SharedLock
+from .locks import OwnerLock, SharedLock, thread_lock
 from .options import Options, Transform, as_functions
 from .priorities import as_ids, as_priorities, per_anchor, with_epsilon
 from .samplers import EmptyError, Prioritized, Sampler, Uniform
@@ -94,7 +93,7 @@ class ReplayBuffer(IterableDataset[TensorDict]):
     ) -> "ReplayBuffer":
         self._contents, self._options, self._index = contents, contents.options, contents.index
         self._source = source
-        self._lock: Any = threading.Lock()
+        self._lock: Any = thread_lock()
         if folder := contents.memory.folder:
             shared = self._options.storage.shared
             self._lock = SharedLock(folder / "lock", contents.catch_up) if shared else OwnerLock()
@@ -367,10 +366,13 @@ class ReplayBuffer(IterableDataset[TensorDict]):
 
     def save(self, path: PathLike) -> None:
         """Writes the whole state to one file, atomically. A folder stands for the file buffer.rlb in it."""
+        self._save(path, {})
+
+    def _save(self, path: PathLike, extra: dict[str, Any]) -> None:
         queued = self._queued()
         with self._lock:
             self._index.recover()
-            description = saving.describe(self._contents) | {"save": uuid.uuid4().hex}
+            description = saving.describe(self._contents) | {"save": uuid.uuid4().hex} | extra
             archive.write(path, saving.KIND, description, self._contents.used() | queued)
 
     def _queued(self) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ from .storage import Store
 from .tables import HostTable
 from .units import Groups, Steps
 
-IS_INIT, ENV_ID, POLICY_VERSION = ("is_init",), ("env_id",), ("policy_version",)
+ENV_ID, POLICY_VERSION = ("env_id",), ("policy_version",)
 
 
 class Contents:
@@ -71,10 +71,10 @@ class Contents:
         self.reader = Reader(options, layout, self.index, self.store, self.returns)
         self._stream_key = as_key(self.groups.key) if self.groups else ENV_ID
         self._flags = [] if self.groups else layout.flags
-        self._starts_key = None if self.groups else IS_INIT
+        self._starts_key = None if self.groups else layout.starts
         self._plain_flags = all(
             layout.fields[key].dtype is torch.bool and layout.fields[key].nbytes == 1
-            for key in (*layout.flags, IS_INIT)
+            for key in (*layout.flags, layout.starts)
             if key in layout.fields
         )
         direct = self._direct(layout)
@@ -94,7 +94,8 @@ class Contents:
         if not self._plain_flags or (ENV_ID in fields and fields[ENV_ID].dtype is not torch.int64):
             return None
         numbers = {key: number for number, key in enumerate(table.record.fields)}
-        roles = numbers.get(ENV_ID, -1), numbers.get(IS_INIT, -1), [numbers[key] for key in layout.flags]
+        ends = [numbers[key] for key in layout.flags]
+        roles = numbers.get(ENV_ID, -1), numbers.get(layout.starts, -1), ends
         return _core.Direct(self.index, table.data, table.record.width, table.record.all_columns, *roles)
 
     def _check_scalars(self, layout: Layout) -> None:
@@ -115,7 +116,7 @@ class Contents:
                 wanted = "integer" if key in integers else "number"
                 found = f"{field.dtype} of shape {list(field.shape)}"
                 raise ValueError(f"{purpose} needs one {wanted} for each step at {show(key)}, not {found}.")
-        for key in (*layout.flags, IS_INIT):
+        for key in (*layout.flags, layout.starts):
             if key in layout.fields:
                 layout.require(key, "Finding the ends of episodes")
 
@@ -171,7 +172,7 @@ class Contents:
 
     def _borders(self, values: Leaves, rows: int) -> tuple[Any, list[Any]]:
         """Where episodes start and end. Flags with a value for each agent count when all are set."""
-        starts = as_array(values[IS_INIT]) if self._starts_key in values else None
+        starts = as_array(values[self._starts_key]) if self._starts_key in values else None
         ends: list[Any] = [as_array(values[key]) for key in self._flags]
         if self._plain_flags:
             return starts, ends
@@ -233,15 +234,17 @@ class Contents:
             "priorities": 8 * filled,
             "versions": 8 * filled,
         }
+        if self.layout and self.returns:
+            sizes |= self.returns.sizes(filled)
         used = {name: arrays[name][:size] for name, size in sizes.items() if name in arrays}
         return used | (self.store.used(filled) if self.layout else {})
 
-    def restore(self, layout: list[Any] | None, same_sampler: bool) -> None:
+    def restore(self, layout: list[Any] | None, same_sampler: bool, same_returns: bool) -> None:
         if not same_sampler:
             self.index.reset_sampler()
         self.index.rebuild()
         if layout is not None:
             self.set_layout(Layout.from_json(layout))
             self.publish_layout()
-            if self.returns:
+            if self.returns and not same_returns:
                 self.returns.finish(self.index, self.store, self.tails())

@@ -90,5 +90,9 @@ class Returns:
                 lengths = lengths.astype(np.int64)
                 self.steps[slots] = np.arange(len(slots)) - np.repeat(lengths.cumsum() - lengths, lengths)
 
+    def sizes(self, rows: int) -> dict[str, int]:
+        """The bytes that the first `rows` have in each array."""
+        return {"returns": self.values[:rows].nbytes, "episode_steps": 8 * rows}
+
     def read(self, slots: np.ndarray, device: torch.device) -> Tensor:
         return torch.from_numpy(self.values[slots].reshape(slots.shape + self.shape)).to(device)

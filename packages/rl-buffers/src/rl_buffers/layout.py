@@ -1,6 +1,7 @@
 """The keys, shapes and dtypes of a buffer: learned from its first write, and checked on every later one."""
 
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .aliases import ALIASES, renaming
 from .fields import DONE, REWARD, TERMINATED, TRUNCATED, Field, Key, as_array, dtype_name, numpy_dtype, show
 from .leaves import Leaves
 
@@ -16,13 +18,21 @@ Shape = tuple[int, ...]
 _FLAGS: tuple[Key, ...] = (DONE, TERMINATED, TRUNCATED)
 _PLAIN_FLAGS: tuple[Key, ...] = (("done",), ("terminated",), ("truncated",))
 _SCALARS = (*_FLAGS, *_PLAIN_FLAGS, REWARD, ("reward",), ("is_init",), ("env_id",))
+_OTHER_FLAGS = [(name,) for key in _FLAGS for name in ALIASES[key]]
+_OTHER_STARTS = [(name,) for name in ALIASES["is_init",]]
+_OTHER_SCALARS = [*_OTHER_FLAGS, *_OTHER_STARTS, *((name,) for name in ALIASES[REWARD])]
 
 
 class Layout:
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = {field.key: field for field in fields}
+        tensors = {field.key for field in fields if field.kind == "tensor"}
         # Where the flags are not under "next", as in a flat dict, those at the top end an episode.
-        self.flags = [k for k in _FLAGS if k in self.fields] or [k for k in _PLAIN_FLAGS if k in self.fields]
+        self.flags = [key for key in _FLAGS if key in self.fields] or [
+            key for key in _OTHER_FLAGS if key in tensors or (key in _PLAIN_FLAGS and key in self.fields)
+        ]
+        others = [key for key in _OTHER_STARTS if key in tensors and ("is_init",) not in self.fields]
+        self.starts: Key = others[0] if others else ("is_init",)
         self._shape: Shape | None = None
         self._expected: list[tuple[Key, Field, Shape, Any, Any]] = []
 
@@ -41,7 +51,8 @@ class Layout:
 
     def require(self, key: Key, purpose: str) -> Field:
         if key not in self.fields or self.fields[key].kind != "tensor":
-            raise ValueError(f"{purpose} needs a tensor at {show(key)}, but the data has {self.describe()}.")
+            found = f"the data has {self.describe()}.{renaming(self.fields)}"
+            raise ValueError(f"{purpose} needs a tensor at {show(key)}, but {found}")
         return self.fields[key]
 
     def describe(self) -> str:
@@ -104,7 +115,9 @@ def guess_batch_shape(leaves: Leaves, default_dims: int) -> Shape:
     """The batch shape of a first plain dict: that of its per-step scalars, as far as all arrays share it."""
     scalars = [_shape_of(leaves[key]) for key in _SCALARS if key in leaves]
     arrays = [value for value in leaves.values() if isinstance(value, Tensor | np.ndarray)]
-    shapes = scalars + [tuple(value.shape) for value in arrays if not getattr(value, "is_nested", False)]
+    shapes = [tuple(value.shape) for value in arrays if not getattr(value, "is_nested", False)]
+    scalars = scalars or _other_scalars(leaves, shapes, default_dims)
+    shapes = scalars + shapes
     if not shapes:
         shapes = [(len(value),) for value in leaves.values() if isinstance(value, list | tuple)] or [()]
     shape = min(scalars, key=len)[: default_dims + 1] if scalars else shapes[0][:default_dims]
@@ -117,6 +130,24 @@ def guess_batch_shape(leaves: Leaves, default_dims: int) -> Shape:
     ):
         return shape[:-1]
     return shape
+
+
+def _other_scalars(leaves: Leaves, shapes: list[Shape], time_dims: int) -> list[Shape]:
+    """The shapes of per-step scalars under other libraries' names, if they show the batch shape."""
+    scalars = [_shape_of(leaves[key]) for key in _OTHER_SCALARS if key in leaves]
+    shape = min(scalars, key=len, default=())[: time_dims + 1]
+    if not scalars or any(each[: len(shape)] != shape for each in (*scalars, *shapes)):
+        return []
+    if time_dims and len(shape) > 1:
+        if shape[1] > 1:
+            warnings.warn(
+                f"The data's batch shape {list(shape)} may be [time, env], as in Stable-Baselines3, so it is "
+                f"stored as {shape[0]} steps of one env. To store each env's steps, call add at every step, "
+                "or extend a TensorDict [env, time].",
+                stacklevel=6,
+            )
+        return []
+    return scalars
 
 
 def _mismatch(key: Key, what: str, found: Any, held: Any) -> ValueError:

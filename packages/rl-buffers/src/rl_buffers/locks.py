@@ -1,11 +1,42 @@
-"""The locks of buffers whose state is in files."""
+"""The locks of a buffer, between threads and between processes."""
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
+
+_LIVING: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_FORKING = threading.RLock()
+_held: list[Any] = []
+
+
+def thread_lock() -> Any:
+    """A lock that a fork waits for. So a child gets no half-changed buffer, and no lock without an owner."""
+    lock = threading.RLock()
+    with _FORKING:
+        _LIVING.add(lock)
+    return lock
+
+
+def _before_fork() -> None:
+    _FORKING.acquire()
+    for lock in list(_LIVING):
+        lock.acquire()
+        _held.append(lock)
+
+
+def _after_fork() -> None:
+    while _held:
+        _held.pop().release()
+    _FORKING.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 class OwnerLock:
@@ -32,7 +63,7 @@ class SharedLock:
         self._make_locks()
 
     def _make_locks(self) -> None:
-        self._threads, self._file, self._process = threading.Lock(), FileLock(self._path), os.getpid()
+        self._threads, self._file, self._process = thread_lock(), FileLock(self._path), os.getpid()
 
     def __enter__(self) -> None:
         if self._process != os.getpid():  # Locks do not survive a fork.

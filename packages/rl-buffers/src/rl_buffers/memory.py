@@ -14,7 +14,7 @@ _CACHE_LINE = 64
 
 
 class Memory:
-    """Arrays start as zeros, and take up room only where they are written.
+    """Arrays start as zeros. In RAM, they take up room only where they are written.
 
     With a `folder` they are files, which other processes can map by the same names. Arrays in `saved` start
     with those contents instead, and if `in_place` is set, the payload is served from them without a copy.
@@ -71,9 +71,9 @@ class Memory:
             free, place = shutil.disk_usage(self.folder).free, f"in {self.folder.parent}"
             advice = "Lower the capacity, or give Storage(path=...) a folder with more room."
         if nbytes > free:
-            raise MemoryError(
-                f"{purpose} needs {nbytes / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB {place} is free. {advice}"
-            )
+            unit, name = (1e9, "GB") if nbytes >= 1e8 else (1e6, "MB")
+            sizes = f"{nbytes / unit:,.1f} {name}, but {free / unit:,.1f} {name}"
+            raise MemoryError(f"{purpose} needs {sizes} {place} is free. {advice}")
 
     def make_folder(self, parent: str | None) -> None:
         """Keeps the arrays in a new folder, which goes when this object does."""
@@ -97,7 +97,14 @@ def _zeros(nbytes: int) -> np.ndarray:
 
 
 def _mapped(path: Path, nbytes: int) -> np.ndarray:
+    """The disk's room is taken now: where a mapped page finds none, the system kills the process."""
     with open(path, "ab") as file:
-        if file.tell() < max(nbytes, 1):
-            file.truncate(max(nbytes, 1))
+        if (size := file.tell()) < (nbytes := max(nbytes, 1)):
+            try:
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), size, nbytes - size)
+                file.truncate(nbytes)
+            except OSError as error:
+                file.truncate(size)
+                raise MemoryError(f"{path} cannot grow to {nbytes:,} bytes: {error.strerror}.") from error
     return np.memmap(path, np.uint8, "r+").view(np.ndarray)

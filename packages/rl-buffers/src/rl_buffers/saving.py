@@ -42,7 +42,9 @@ def restore(
     contents = _allocate(options, memory)
     saved, now = description["options"]["sampler"], options.to_json()["sampler"]
     same_sampler = saved == now or saved["kind"] == now["kind"] != "Recent"
-    contents.restore(description["layout"], same_sampler)
+    # They may count steps that have been evicted since, so they are worked out again only if need be.
+    same_returns = "returns" in arrays and description["options"]["returns"] == options.to_json()["returns"]
+    contents.restore(description["layout"], same_sampler, same_returns)
     if not same_sampler:
         _set_alpha(contents)
     if not in_place:

@@ -20,10 +20,11 @@ from ..options import Options
 from . import formats
 from .downloads import cache_folder, digest
 from .formats import Part, Source
+from .minari import spaces_of
 from .saved import PLAIN, write_saved
 from .steps import Columns
 
-_CACHE_VERSION = 1  # Raise it when a reader gives other steps for the same file.
+_CACHE_VERSION = 2  # Raise it when a reader gives other steps for the same file.
 _BUFFER_OPTIONS = {"seed", "verify", *(field.name for field in dataclasses.fields(Options))}
 
 
@@ -59,6 +60,12 @@ def read(source: Source, *, format: str | None = None, **options: Any) -> Iterat
     for steps in episodes_of(formats.chunks(formats.parts(source, format), options)):
         leaves = {key: v if v.dtype == object else torch.from_numpy(v.copy()) for key, v in steps.items()}
         yield to_tensordict(leaves, steps[DONE].shape, None)
+
+
+def declared_spaces(source: Source) -> tuple[Any, Any] | None:
+    """The Gymnasium spaces of observations and of actions, if `source` states them, as Minari's do."""
+    place, format = formats.parts(source)[0]
+    return spaces_of(Path(place)) if format == "minari" else None
 
 
 def episodes_of(chunks: Iterable[Columns]) -> Iterator[Columns]:

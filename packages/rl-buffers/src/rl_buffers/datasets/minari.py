@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 from ..extras import require
 from ..fields import REWARD, TERMINATED, TRUNCATED
 from ..leaves import nest
-from .steps import Columns, DatasetError, episode, under
+from .steps import Columns, DatasetError, as_bytes, episode, under
 
 _ROLES = ("observation", "action")
+_LONGEST_TEXT = 1024
 
 
 def _minari() -> Any:
@@ -26,20 +27,51 @@ def locate(dataset_id: str) -> Path:
     return Path(_minari().load_dataset(dataset_id, download=True).storage.data_path)
 
 
+def _opened(path: Path) -> Any:
+    return _minari().MinariDataset(path / "data" if (path / "data").is_dir() else path)
+
+
+def spaces_of(path: Path) -> tuple[Any, Any]:
+    dataset = _opened(path)
+    return dataset.observation_space, dataset.action_space
+
+
 def read_minari(path: Path) -> Iterator[Columns]:
-    for found in (
-        _minari().MinariDataset(path / "data" if (path / "data").is_dir() else path).iterate_episodes()
-    ):
+    dataset = _opened(path)
+    for found in dataset.iterate_episodes():
         steps = len(found.rewards)
+        infos = under(("info",), found.infos or {})
         # An info has a row for the reset too.
-        info = {
-            key: values[-steps:]
-            for key, values in under(("info",), found.infos or {}).items()
-            if values.dtype.kind in "biuf" and values.shape[:1] in ((steps,), (steps + 1,))
+        infos = {
+            k: x
+            for k, x in infos.items()
+            if x.dtype.kind in "biuf" and x.shape[:1] in ((steps,), (steps + 1,))
         }
+        more = {key: values[-steps:] for key, values in infos.items()}
+        for key, values in infos.items():
+            if key[1] in ("action_mask", "action_masks"):
+                more["action_mask", *key[2:]] = values[:steps]
+                more |= {("next", "action_mask", *key[2:]): values[1:]} if len(values) > steps else {}
         where, terminated = f"{path}, episode {found.id}", bool(found.terminations[-1:].any())
-        columns = episode(where, found.observations, found.actions, found.rewards, terminated, info)
+        seen = _with_text(found.observations, dataset.observation_space, as_bytes)
+        columns = episode(where, seen, found.actions, found.rewards, terminated, more)
         yield columns | {TRUNCATED: columns[TRUNCATED] | found.truncations.astype(bool)}
+
+
+def _with_text(value: Any, space: Any, convert: Callable[[Any, int], Any]) -> Any:
+    """Converts the values of each Text space, given the bytes that one may need."""
+    if isinstance(value, dict):
+        return {name: _with_text(part, space[name], convert) for name, part in value.items()}
+    if isinstance(value, tuple) and hasattr(space, "spaces"):
+        return tuple(_with_text(*each, convert) for each in zip(value, space.spaces, strict=True))
+    if not hasattr(space, "character_set"):
+        return value
+    widest = max((len(character.encode()) for character in space.character_set), default=1)
+    return convert(value, min(max(space.max_length * widest, 1), _LONGEST_TEXT))
+
+
+def _strings(rows: np.ndarray, _: int) -> list[str]:
+    return [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in rows]
 
 
 def write_minari(dataset_id: str, episodes: Iterable[Columns], **options: Any) -> None:
@@ -72,18 +104,16 @@ def _space(value: Any) -> Any:
 
 
 def _buffer(dataset: Any, steps: Columns) -> Any:
-    seen = {
-        key: np.concatenate((steps[key], steps["next", *key][-1:]))
-        for key in steps
-        if key[0] == "observation"
-    }
+    shown = [key for key in steps if key[0] in ("observation", "action_mask")]
+    seen = nest({key: np.concatenate((steps[key], steps["next", *key][-1:])) for key in shown})
+    space = dataset.observation_space
     return _minari().data_collector.EpisodeBuffer(
-        observations=_arranged(nest(seen)["observation"], dataset.observation_space),
+        observations=_with_text(_arranged(seen.pop("observation"), space), space, _strings),
         actions=_arranged(nest(steps)["action"], dataset.action_space),
         rewards=steps[REWARD],
         terminations=steps[TERMINATED],
         truncations=steps[TRUNCATED],
-        infos={},
+        infos=seen,
     )
 
 

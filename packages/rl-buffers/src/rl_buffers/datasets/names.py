@@ -20,7 +20,7 @@ ROLES: dict[str, tuple[Key, str]] = {
     "done": (DONE, "(?:next[/.])?dones?"),
     "episode": (EPISODE, "episode(?:_ids?|_index)?"),
     "log_prob": (("log_prob",), "log_probs?|infos/action_log_probs"),
-    "action_mask": (("action_mask",), "action_masks?"),
+    "action_mask": (("action_mask",), "(?:infos?[/.])?action_masks?"),
     "next_action_mask": (("next", "action_mask"), "next[_/.]action_masks?"),
 }
 _STRUCTURED = ("observation", "next_observation", "action", "action_mask", "next_action_mask")

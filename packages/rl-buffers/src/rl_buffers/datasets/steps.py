@@ -1,5 +1,6 @@
 """What every reader yields: whole episodes end to end, as checked arrays under the library's keys."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..fields import DONE, REWARD, TERMINATED, TRUNCATED, Key, show
 
 Columns = dict[Key, np.ndarray]
 OBSERVATION, ACTION, IS_INIT, LOG_PROB = ("observation",), ("action",), ("is_init",), ("log_prob",)
+_USUAL_TEXT = 256
 
 
 class DatasetError(ValueError):
@@ -24,6 +26,14 @@ def under(prefix: Key, tree: Any) -> Columns:
     return {
         key: leaf for name, part in tree.items() for key, leaf in under((*prefix, str(name)), part).items()
     }
+
+
+def as_bytes(strings: Any, length: int = _USUAL_TEXT) -> np.ndarray:
+    """Each string as `length` bytes of UTF-8, cut or padded with zeros."""
+    encoded = [text if isinstance(text, bytes) else text.encode(errors="replace") for text in strings]
+    if max(map(len, encoded), default=0) > length:
+        warnings.warn(f"A dataset's text is cut to its first {length} bytes.", stacklevel=1)
+    return np.array(encoded, f"S{length}").view(np.uint8).reshape(-1, length)
 
 
 def require_names(where: str, found: Any, *names: str) -> None:
@@ -104,11 +114,19 @@ def _scalars(where: str, name: str, values: np.ndarray) -> np.ndarray:
 
 
 def _typed(where: str, key: Key, values: np.ndarray, first_row: int) -> np.ndarray:
-    """Real numbers become float32, and whole actions int64. What is under `info` stays as it is."""
+    """Real numbers become float32, and whole actions int64. An observation's text becomes bytes.
+
+    What is under `info` stays as it is.
+    """
     role = key[key[0] == "next"]
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
     if role == "info":
         return values.astype(object) if values.dtype.kind == "U" else values
+    is_text = (
+        values.ndim == 1 and values.dtype.kind in "USO" and all(isinstance(x, str | bytes) for x in values)
+    )
+    if is_text and role == "observation" and key[-1] != role:
+        return as_bytes(values)
     if values.dtype.kind not in "biuf":
         raise DatasetError(f"{where}: {show(key)} holds {values.dtype}, but needs numbers of one shape.")
     if key in (TERMINATED, TRUNCATED):
