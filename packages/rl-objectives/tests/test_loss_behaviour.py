@@ -40,6 +40,19 @@ def test_columns_of_targets_and_weights_are_not_broadcast():
     assert value_loss(observation=[[1.0], [2.0]], value_target=[0.0, 2.0], weight=[[1.0], [3.0]])[0] == 0.5
 
 
+def test_the_diagnostics_of_a_policy_gradient_loss_leave_out_padding():
+    nan = math.nan
+    entries = {"observation": [[0.0, 0]] * 4, "action": [0, 1, 0, 0], "advantage": [1.0, 1, 1, nan]}
+    entries |= {"value": [1.0, 2, 2, nan], "value_target": [1.0, 2, 3, nan], "mask": [True] * 3 + [False]}
+    entries["log_prob"] = [math.log(0.5), math.log(0.25), math.log(0.5 / 3), nan]
+    batch = TensorDict({key: tensor(value) for key, value in entries.items()}, [4])
+    loss = losses.A2CLoss(Then(nn.Identity(), Categorical), nn.Linear(2, 1))
+    # The ratios are 1, 2 and 3. The errors 0, 0 and 1 have a variance of 2/9, and the targets one of 2/3.
+    assert loss(batch).metrics["effective_sample_size"].item() == pytest.approx(6**2 / 14 / 3)
+    assert loss(batch).metrics["explained_variance"].item() == pytest.approx(2 / 3)
+    assert "effective_sample_size" not in loss(batch.set("log_prob", torch.zeros(4, 2))).metrics
+
+
 def test_nan_padding_is_left_out_of_the_mean():
     observation, target = [[1.0], [0.0], [math.nan], [math.nan]], [0.0, math.sqrt(3), math.nan, math.nan]
     result = value_loss(observation=observation, value_target=target, mask=[True, True, False, False])

@@ -5,7 +5,7 @@ from rl_envs import WorkerError
 from .backends.distributed import DistributedBackend, serve
 from .backends.ray import RayBackend, connect_ray
 from .collector import Collector
-from .episodes import split_episodes
+from .episodes import EndlessEpisode, split_episodes
 from .evaluation import Evaluation, evaluate
 from .exploration import EpsilonGreedy, Explorer, GaussianNoise, Linear, OrnsteinUhlenbeck
 from .planning import CEM, MPPI
@@ -22,6 +22,7 @@ __all__ = [
     "Collector",
     "DistributedBackend",
     "Edges",
+    "EndlessEpisode",
     "EpsilonGreedy",
     "Evaluation",
     "Explorer",

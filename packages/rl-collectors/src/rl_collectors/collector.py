@@ -10,14 +10,14 @@ from typing import Any, Self
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rl_envs import Env
+from rl_envs import Env, WorkerError
 
 from .background import Background, Sink
-from .episodes import EpisodeGatherer
+from .episodes import EndlessEpisode, EpisodeGatherer
 from .launch import Device, Placement, make_pool
 from .options import Options, require_count
 from .pool import Pool
-from .protocol import GRACE, Policy, Statistics
+from .protocol import GRACE, Policy, Statistics, Tracked
 from .scheduler import Scheduler
 from .services import RayService
 
@@ -47,9 +47,12 @@ class Collector:
         services: Shared models whose weights `update_weights` sends too.
         timeout: Seconds that a worker may take for a rollout.
         restarts: How many failed workers, in all, are replaced before `WorkerError` is raised.
+        track: Entries of the envs' `info` to follow, as for `rl_envs.Tracker`. None follows none.
+        max_episode_steps: With `episodes`, one that goes on for longer raises `EndlessEpisode`.
 
     Attributes:
         frames: The steps handed out so far.
+        tracked: For each measure of `track`, its value in each episode that ended in the last batch.
         num_envs: The envs of all workers together.
         state_spec, observation_spec, action_spec, reward_spec: Those of one env.
     """
@@ -76,6 +79,8 @@ class Collector:
         services: Sequence[RayService] = (),
         timeout: float = 300.0,
         restarts: int = 0,
+        track: Sequence[str] | Mapping[str, str] | None = None,
+        max_episode_steps: int = 100_000,
     ) -> None:
         options = Options(
             workers,
@@ -90,14 +95,16 @@ class Collector:
         )
         require_count("total_frames", total_frames, 0)
         self.total_frames, self.workers, self.frames = total_frames, options.workers, 0
+        self.tracked: Tracked = {}
         self._options, self._services = options, services
         self._postprocess, self._storage_device = postprocess, storage_device
+        self._max_episode_steps = require_count("max_episode_steps", max_episode_steps, 1)
         self._episodes = EpisodeGatherer() if episodes else None
         self._background: Background | None = None
         self._buffer: Sink | None = None
         self._halt, self._lock = threading.Event(), threading.RLock()
 
-        self._pool = make_pool(options, backend, make_env, policy, make_policy, policy_device, seed)
+        self._pool = make_pool(options, backend, make_env, policy, make_policy, policy_device, seed, track)
         self._channel = self._pool.channel
         # Unlike weakref.finalize, this runs before multiprocessing waits for its children at exit.
         self._shut_down = Finalize(self, _shut_down, (self._pool, self._halt, self._lock), exitpriority=1)
@@ -170,6 +177,34 @@ class Collector:
             else:
                 self._pool.call("load_statistics", [(statistics,)])
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list:
+        """Calls a method of every env, or reads an attribute. Returns the results in the order of `env_id`.
+
+        Rollouts under way are awaited first. If it raises in a worker, the collector stays usable.
+        """
+        return [result for own in self._on_envs("call", (name, *args), kwargs) for result in own]
+
+    def set(self, name: str, value: Any) -> None:
+        """Gives an attribute of every env this value, before its next rollout or `call`. It does not wait.
+
+        A worker that is restarted gets it too. It is not part of `state_dict`.
+        """
+        with self._lock:
+            attributes = self._scheduler.attributes
+            if name not in attributes:  # A wrong name is refused now, and costs no worker its life.
+                self._on_envs("set", (name, value), {})
+            self._scheduler.attributes = attributes | {name: (attributes.get(name, (0,))[0] + 1, value)}
+
+    def _on_envs(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list:
+        with self._lock:
+            self._scheduler.settle()
+            request = method, args, kwargs, self._scheduler.attributes
+            answers = self._pool.call("on_env", [request] * self._options.size)
+        for worker, (_, error) in enumerate(answers):
+            if error is not None:
+                raise WorkerError(f"Worker {worker} raised:{error}")
+        return [result for result, _ in answers]
+
     def start(self, buffer: Sink | None = None) -> None:
         """Collects in the background into `buffer.extend`. After `pause`, it needs no argument."""
         buffer = self._buffer if buffer is None else buffer
@@ -233,6 +268,21 @@ class Collector:
             if self._episodes is not None:
                 self._episodes.load_state_dict(saved["episodes"], self.action_spec.device)
 
+    def start_at(self, frames: int, policy_version: int = 0) -> None:
+        """Lets a new collector go on from the counts of another, whatever its envs and workers were.
+
+        Its episodes are new ones, whose seeds depend on `frames`. Those count towards `random_frames`.
+        """
+        with self._lock:
+            if self.frames:
+                raise RuntimeError("start_at is for a collector that has handed out no batch.")
+            self.frames = require_count("frames", frames, 0)
+            self._channel.publish(policy_version)
+            self._pool.acknowledged = [None] * self._options.size
+            self._pool.call("start_anew", [(self.frames,)] * self._options.size)
+            for stream in self._scheduler.streams:
+                stream.steps = self.frames // self.num_envs
+
     def close(self) -> None:
         """Ends all workers and closes their envs. Closing twice is harmless."""
         self._shut_down()
@@ -257,6 +307,7 @@ class Collector:
             if self._finished() or (batch := self._gather()) is None:
                 return None
             self.frames += batch.batch_size.numel() if self._episodes is None else int(batch["mask"].sum())
+            self.tracked, self._scheduler.tracked = self._scheduler.tracked, {}
             if self._options.prefetch and not self._finished():
                 self._scheduler.prefetch()
         if self._storage_device is not None:
@@ -269,6 +320,11 @@ class Collector:
                 return rollouts[0] if len(rollouts) == 1 else TensorDict.cat(rollouts)
             for rollout in rollouts:
                 self._episodes.add(rollout)
+            if self._episodes.longest_open > self._max_episode_steps:
+                raise EndlessEpisode(
+                    f"An episode has gone on for over {self._max_episode_steps:,} steps, while whole ones "
+                    "are collected. Give the env a time limit, or raise max_episode_steps."
+                )
             if self._episodes.ended_frames >= self._options.frames_per_batch:
                 return self._episodes.take()
         return None

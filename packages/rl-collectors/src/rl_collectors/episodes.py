@@ -10,6 +10,10 @@ from torch import Tensor
 from .wire import from_tree, to_tree
 
 
+class EndlessEpisode(RuntimeError):
+    """An episode did not end within the limit of a collector that waits for whole ones."""
+
+
 def split_episodes(rollout: TensorDictBase) -> TensorDictBase:
     """Turns `[env, time]` or `[time]` into `[episode, longest]`, with `mask` true on the valid steps.
 
@@ -70,6 +74,10 @@ class EpisodeGatherer:
                 if done:
                     self._end(env_id)
         self._chunks.append(rollout.reshape(-1))
+
+    @property
+    def longest_open(self) -> int:
+        return max((self._lengths[label] for label in self._open.values()), default=0)
 
     def _end(self, env_id: int) -> None:
         self._ended.append(self._open.pop(env_id))

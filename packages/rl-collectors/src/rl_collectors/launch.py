@@ -1,7 +1,7 @@
 """Turns a collector's arguments into a backend and a recipe for each worker."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ def make_pool(
     make_policy: Callable[[], Policy] | None,
     policy_device: Device | Sequence[Device],
     seed: int | None,
+    track: Sequence[str] | Mapping[str, str] | None,
 ) -> Pool:
     """Checks all that can be checked without a worker. The pool is not started yet."""
     remote, seed = options.workers > 0, require_count("seed", seed, 0)
@@ -58,7 +59,7 @@ def make_pool(
 
     def builder(worker: int, restarts: int) -> Callable[[], Worker]:
         seeds = None if seed is None else (worker, restarts, seed)
-        return partial(Worker, Setup(make_envs[worker], make_acting, devices[worker], seeds, remote))
+        return partial(Worker, Setup(make_envs[worker], make_acting, devices[worker], seeds, remote, track))
 
     channel = WeightChannel(policy, shared=is_learners and not remote)
     return Pool(_backend(backend, remote), options, builder, channel)

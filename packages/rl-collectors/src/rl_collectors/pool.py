@@ -127,7 +127,7 @@ class Pool:
         else:
             if reply.error is None:
                 return reply
-            cause = f"raised:\n\n{reply.error}"
+            cause = f"raised:{reply.error}"
         self._fail(worker, cause)
         return None
 

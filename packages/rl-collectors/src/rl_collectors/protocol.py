@@ -9,6 +9,8 @@ from torch import Tensor
 Policy = Callable[[TensorDict], TensorDictBase]
 Statistics = dict[str, Tensor]
 """The running sums of an env's normalisers. Those of several workers are merged by adding."""
+Tracked = dict[str, list[float]]
+"""For each measure, its value in each episode that ended."""
 
 GRACE = 5.0
 """Seconds that a worker has to close its env before it is killed."""

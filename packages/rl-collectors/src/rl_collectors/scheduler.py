@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from .episodes import truncate
 from .options import Options
 from .pool import Pool
-from .protocol import Request, Statistics
+from .protocol import Request, Statistics, Tracked
 from .wire import from_tree, to_tree
 
 
@@ -36,6 +36,7 @@ class _Order:
     version: int
     rollout: TensorDict | None = None
     added: Statistics = field(default_factory=dict)
+    tracked: Tracked = field(default_factory=dict)
 
 
 class Scheduler:
@@ -56,6 +57,10 @@ class Scheduler:
         self.idle = deque(range(options.size))
         self.orders: dict[int, _Order] = {}  # Oldest first.
         self.dropped_frames = 0
+        self.attributes: dict[str, tuple[int, Any]] = {}
+        """What the envs are to have, each with the count of its assignments. It goes with every request."""
+        self.tracked: Tracked = {}
+        """Of the rollouts taken since it was last emptied."""
 
     def gather(self, halt: Event) -> list[TensorDict] | None:
         """The rollouts of the next batch in the order of their workers, or None once `halt` is set."""
@@ -75,9 +80,14 @@ class Scheduler:
         """Nothing can be late, stale or lost here, and off-policy algorithms come by at every step."""
         stream = self.streams[0]
         random_steps = max(0, self.random_steps - stream.steps)
-        rollout, _ = self.pool.own_worker().collect(self.steps, random_steps, 0, {})
+        rollout, _, tracked = self.pool.own_worker().collect(self.steps, random_steps, 0, {}, self.attributes)
+        self._keep(tracked)
         stream.steps += self.steps
         return rollout
+
+    def _keep(self, tracked: Tracked) -> None:
+        for name, values in tracked.items():
+            self.tracked.setdefault(name, []).extend(values)
 
     def prefetch(self) -> None:
         """Sets idle workers to work on batches that will be taken after the learner's next update."""
@@ -98,15 +108,14 @@ class Scheduler:
             stream, version = self.streams[worker], self.pool.channel.latest.version
             steps = self.steps + (self.hold_back and stream.held is None)
             random_steps = max(0, self.random_steps - stream.steps)
-            self.pool.send(
-                worker, Request("collect", (steps, random_steps, stream.first_id, self.statistics))
-            )
+            arguments = steps, random_steps, stream.first_id, self.statistics, self.attributes
+            self.pool.send(worker, Request("collect", arguments))
             stream.steps += steps
             self.orders[self.idle.popleft()] = _Order(version)
 
-    def _deliver(self, worker: int, result: tuple[TensorDict, Statistics]) -> None:
+    def _deliver(self, worker: int, result: tuple[TensorDict, Statistics, Tracked]) -> None:
         order = self.orders[worker]
-        order.rollout, order.added = result
+        order.rollout, order.added, order.tracked = result
 
     def _slack(self, worker: int) -> int:
         """How many more updates a worker's rollout can wait."""
@@ -141,6 +150,7 @@ class Scheduler:
         # Added here and not on arrival, so that the rounding does not depend on who finished first.
         if order.added:
             self.statistics = {name: total + order.added[name] for name, total in self.statistics.items()}
+        self._keep(order.tracked)
         assert order.rollout is not None
         return order.rollout
 
@@ -167,6 +177,7 @@ class Scheduler:
                     "version": o.version,
                     "rollout": to_tree(o.rollout),
                     "added": dict(o.added),
+                    "tracked": dict(o.tracked),
                 }
                 for worker, o in self.orders.items()
             ],
@@ -179,8 +190,8 @@ class Scheduler:
             stream.steps, stream.held, stream.gap = entry["steps"], from_tree(entry["held"]), entry["gap"]
         self.idle = deque(saved["idle"])
         self.orders = {
-            entry["worker"]: _Order(entry["version"], from_tree(entry["rollout"]), dict(entry["added"]))
-            for entry in saved["orders"]
+            o["worker"]: _Order(o["version"], from_tree(o["rollout"]), dict(o["added"]), o.get("tracked", {}))
+            for o in saved["orders"]
         }
         self.statistics = dict(saved["statistics"])
         self.dropped_frames = saved["dropped_frames"]

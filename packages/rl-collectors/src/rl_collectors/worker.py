@@ -1,9 +1,10 @@
 """One env with the policy that acts in it. Every backend runs this same code."""
 
+import math
 import random
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -14,10 +15,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rl_envs import Env
+from rl_envs import Env, EnvError, Tracker
 from rl_specs import Composite, Spec
 
-from .protocol import Policy, Reply, Request, Statistics, Weights
+from .protocol import Policy, Reply, Request, Statistics, Tracked, Weights
 from .wire import Packed, decode, encode
 
 
@@ -32,6 +33,7 @@ class Setup:
     """The worker's number, its count of restarts and the collector's seed. None leaves the env as made."""
     remote: bool
     """Whether the worker has a process to itself, and with it the global generators."""
+    track: Sequence[str] | Mapping[str, str] | None = None
 
 
 class Description(NamedTuple):
@@ -47,12 +49,11 @@ class Worker:
         self.setup = setup
         self.version = 0
         self._stamped: tuple[weakref.ref, np.ndarray] | None = None
+        self._attributes: dict[str, Any] = {}
         env_seed, action_seed, global_seed = np.random.SeedSequence(setup.seed).generate_state(3).tolist()
         if setup.remote:
             torch.set_num_threads(1)
-            torch.manual_seed(global_seed)
-            np.random.seed(global_seed)
-            random.seed(global_seed)
+            _seed_process(global_seed)
         self.env = setup.make_env()
         if not isinstance(self.env, Env):
             raise TypeError(
@@ -67,6 +68,7 @@ class Worker:
                 self.env.seed(env_seed)
             self.generator = torch.Generator(self.env.device).manual_seed(action_seed)
             self.use(setup.make_policy())
+            self.tracker = None if setup.track is None else Tracker(self.env, setup.track)
         except BaseException:
             self.env.close()
             raise
@@ -96,10 +98,12 @@ class Worker:
         return Description(env.num_envs, specs.state, specs.action, specs.reward, env.statistics())
 
     def collect(
-        self, steps: int, random_steps: int, first_id: int, statistics: Statistics
-    ) -> tuple[TensorDict, Statistics]:
-        """A stamped rollout that starts from `statistics`, and what it added to them."""
+        self, steps: int, random_steps: int, first_id: int, statistics: Statistics, attributes: dict[str, Any]
+    ) -> tuple[TensorDict, Statistics, Tracked]:
+        """A stamped rollout that starts from `statistics`, what it added to them, and its measures."""
         env = self.env
+        if attributes:
+            self._assign(attributes)
         if statistics:
             env.load_statistics(statistics)
         if not random_steps or self.act is None:
@@ -109,9 +113,37 @@ class Worker:
             if random_steps < steps:
                 rollout = TensorDict.cat([rollout, env.rollout(steps - random_steps, self.act)], 1)
         self._stamp(rollout, first_id, steps)
+        tracked = _given(ended) if self.tracker and (ended := self.tracker.take(rollout)) else {}
         if not statistics:
-            return rollout, {}
-        return rollout, {name: now.cpu() - statistics[name] for name, now in env.statistics().items()}
+            return rollout, {}, tracked
+        added = {name: now.cpu() - statistics[name] for name, now in env.statistics().items()}
+        return rollout, added, tracked
+
+    def _assign(self, attributes: dict[str, Any]) -> None:
+        """Each value comes with the count of its assignment, so that it is set once."""
+        for name, (count, value) in attributes.items():
+            if self._attributes.get(name) != count:
+                self.env.set(name, value)
+                self._attributes[name] = count
+
+    def on_env(self, method: str, args: tuple, kwargs: dict[str, Any], attributes: dict[str, Any]) -> Any:
+        """The result of one of the env's methods, and the traceback instead if it raised in a worker."""
+        try:
+            self._assign(attributes)
+            return getattr(self.env, method)(*args, **kwargs), None
+        except Exception as error:
+            if not self.setup.remote:
+                raise
+            return None, _told(error)
+
+    def start_anew(self, frames: int) -> None:
+        """Begins episodes that are unlike those at the start, or at any other count of frames."""
+        if self.setup.seed is not None and frames:
+            seeds = np.random.SeedSequence((*self.setup.seed, frames)).generate_state(3).tolist()
+            self.env.seed(seeds[0])
+            self.generator.manual_seed(seeds[1])
+            if self.setup.remote:
+                _seed_process(seeds[2])
 
     def _stamp(self, rollout: TensorDict, first_id: int, steps: int) -> None:
         if self._stamped is not None and self._stamped[0]() is rollout:  # The env has filled it anew.
@@ -150,10 +182,14 @@ class Worker:
 
     def state_dict(self) -> dict[str, Any]:
         generators = {name: generator.get_state() for name, generator in self._generators().items()}
-        return {"env": self.env.state_dict(), "generators": generators}
+        tracked = self.tracker.state_dict() if self.tracker else {}
+        return {"env": self.env.state_dict(), "generators": generators, "tracked": tracked}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.env.load_state_dict(saved["env"])
+        self._attributes = {}
+        if self.tracker:
+            self.tracker.load_state_dict(saved.get("tracked", {}))
         for name, generator in self._generators().items():
             if name in saved["generators"]:  # Absent if the state was saved on another kind of device.
                 generator.set_state(saved["generators"][name].cpu())
@@ -165,6 +201,22 @@ class Worker:
             if torch.cuda.is_initialized():
                 generators |= {f"cuda_{i}": each for i, each in enumerate(torch.cuda.default_generators)}
         return generators
+
+
+def _told(error: Exception) -> str:
+    """What follows the words "Worker 0 raised:". An `EnvError` says all in its one line."""
+    return f" {error}" if isinstance(error, EnvError) else f"\n\n{traceback.format_exc()}"
+
+
+def _seed_process(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def _given(ended: Mapping[str, list[tuple[int, float]]]) -> Tracked:
+    given = {name: [value for _, value in pairs if not math.isnan(value)] for name, pairs in ended.items()}
+    return {name: values for name, values in given.items() if values}
 
 
 @cache
@@ -205,8 +257,8 @@ class Server:
         """`handle` for a worker in another process: the reply is encoded, and so is a failure."""
         try:
             return encode(self.handle(request, weights))
-        except Exception:
-            return encode(Reply(None, None, traceback.format_exc()))
+        except Exception as error:
+            return encode(Reply(None, None, _told(error)))
 
     def close(self) -> None:
         worker, self.worker = self.worker, None

@@ -1,5 +1,6 @@
 """Policy-gradient losses. They share the entropy bonus and the value term, and differ in the surrogate."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,6 +34,27 @@ def _outcomes(
     return steps.scalar(keys.reward), value, next_value, *flags
 
 
+def _for_metrics(steps: Steps, key: Any) -> Tensor | None:
+    """An entry that the loss itself does not need, and so must not fail on."""
+    with suppress(ValueError):
+        return steps.optional_scalar(key)
+    return None
+
+
+@torch.no_grad()
+def _effective_sample_size(steps: Steps, log_ratio: Tensor) -> Tensor:
+    """Kish's, of the importance ratios, as a share of the valid steps. It is 1 while all ratios are equal."""
+    ratio = log_ratio.clamp(-20, 20).exp()
+    return steps.mean(ratio).square() / steps.mean(ratio.square()).clamp(min=1e-30)
+
+
+@torch.no_grad()
+def _explained_variance(steps: Steps, value: Tensor, target: Tensor) -> Tensor:
+    """1 for a perfect critic, and 0 for one that is no better than a constant, or if the targets are one."""
+    left, whole = (steps.mean((each - steps.mean(each)).square()) for each in (target - value, target))
+    return torch.where(whole > 1e-12, 1 - left / whole, 0.0)
+
+
 @torch.no_grad()
 def with_advantage(
     rollout: TensorDictBase,
@@ -57,7 +79,9 @@ def with_advantage(
 class _PolicyGradientLoss(ActorCriticLoss):
     """`actor(observation)` returns a distribution, and `critic(observation)` one value for each step.
 
-    The priority is the absolute value error, or without a critic the absolute advantage.
+    The priority is the absolute value error, or without a critic the absolute advantage. The metric
+    `explained_variance` judges the batch's `value`, or else the critic's present one. A batch with `log_prob`
+    also gives `effective_sample_size`, as a share of its steps.
 
     Args:
         entropy_coef: The weight of a bonus for the policy's entropy.
@@ -118,12 +142,16 @@ class _PolicyGradientLoss(ActorCriticLoss):
         loss, metrics = self._surrogate(steps, log_prob, advantage)
         if self.entropy_coef:
             loss = loss.sub(entropy, alpha=self.entropy_coef)
+        if (behaviour := _for_metrics(steps, self.keys.log_prob)) is not None:
+            metrics["effective_sample_size"] = _effective_sample_size(steps, log_prob.detach() - behaviour)
         priority = advantage.abs() if self.critic is None else None
         return self._output(steps, "actor_loss", loss, priority, entropy=entropy, **metrics)
 
     def _critic_output(self, steps: Steps, value: Tensor, target: Tensor) -> LossOutput:
         loss = self.value_coef * self._value_error(steps, value, target)
-        return self._output(steps, "critic_loss", loss, (value.detach() - target).abs())
+        value, collected = value.detach(), _for_metrics(steps, self.keys.value)
+        explained = _explained_variance(steps, value if collected is None else collected, target)
+        return self._output(steps, "critic_loss", loss, (value - target).abs(), explained_variance=explained)
 
     def _actor_term(self, steps: Steps) -> LossOutput:
         return self._actor_output(steps, *self._score(steps), self._advantage(steps))

@@ -36,16 +36,21 @@ class Delta(Distribution):
 
 
 class Normal(Distribution):
-    """Independent normals. `scale` has the shape of `loc`, or of its trailing dimensions."""
+    """Independent normals. `scale` has the shape of `loc`, or of its trailing dimensions.
 
-    def __init__(self, loc: Tensor, scale: Tensor) -> None:
-        self.loc, self.scale = loc, scale
+    With `noise`, a sample lies that many deviations from `loc`, instead of a random number of them.
+    """
+
+    def __init__(self, loc: Tensor, scale: Tensor, noise: Tensor | None = None) -> None:
+        self.loc, self.scale, self._given_noise = loc, scale, noise
 
     @property
     def mode(self) -> Tensor:
         return self.loc
 
     def _noise(self, shape: Shape) -> Tensor:
+        if self._given_noise is not None:
+            return self._given_noise.expand(*shape, *self.loc.shape)
         return torch.randn((*shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
 
     def _nll_terms(self, z: Tensor) -> Tensor:
