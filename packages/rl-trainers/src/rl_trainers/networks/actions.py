@@ -12,9 +12,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_objectives.nn import Categorical, Composite, Distribution, GumbelSoftmax, MultiCategorical
-from rl_specs import Bounded, OneHot, Spec
+from rl_specs import Bounded, OneHot, Spec, Text
+from rl_specs import Composite as CompositeSpec
 
-from .leaves import category_counts, leaves, pick
+from ..errors import RunError
+from .leaves import by_name, category_counts, dotted, leaves, pick
+
+_LARGEST_WHOLE = 2.0**62
 
 
 class Actions(nn.Module):
@@ -24,10 +28,14 @@ class Actions(nn.Module):
     high: Tensor
     centre: Tensor
     radius: Tensor
+    exact: Tensor | None
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         found = leaves(spec, "action")
+        if text := [path for path, leaf in found if isinstance(leaf, Text)]:
+            raise RunError(f"The env's {dotted('action', text[0])} is text, which takes a language model.")
+        self.names = [dotted("action", path) for path, _ in found]
         self._real_leaves = [(path, leaf) for path, leaf in found if not category_counts(leaf)]
         self._choice_leaves = [(path, leaf) for path, leaf in found if category_counts(leaf)]
         self._real_widths = [leaf.shape.numel() for _, leaf in self._real_leaves]
@@ -36,13 +44,17 @@ class Actions(nn.Module):
         self.reals = sum(self._real_widths)
         self.counts = [count for counts in self._leaf_counts for count in counts]
         self.logits = sum(self.counts)
-        low, high = torch.cat([torch.empty(2, 0), *(_bounds(leaf) for _, leaf in self._real_leaves)], 1)
-        finite = (high - low).isfinite()
+        self.floats = sum(leaf.shape.numel() for _, leaf in self._real_leaves if leaf.dtype.is_floating_point)
+        """The real numbers that are not rounded to whole ones."""
+        ranges = [torch.empty(4, 0, dtype=torch.float64), *(_ranges(leaf) for _, leaf in self._real_leaves)]
+        exact = torch.cat(ranges, 1)
+        low, high, finite, origin = exact.float()
         self.bounded = bool(finite.all())
-        centre, radius = (
-            torch.where(finite, (high + low) / 2, 0.0),
-            torch.where(finite, (high - low) / 2, 1.0),
-        )
+        centre = torch.where(finite > 0, (high + low) / 2, origin)
+        radius = torch.where(finite > 0, (high - low) / 2, 1.0)
+        # Where float32 cannot hold a bound, rounding would put an action just outside it.
+        rounded = not torch.equal(exact[:2].float().double(), exact[:2])
+        self.register_buffer("exact", exact[:2].clone() if rounded else None, persistent=False)
         for name, value in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
             self.register_buffer(name, value.clone(), persistent=False)
 
@@ -60,6 +72,8 @@ class Actions(nn.Module):
         entries = {}
         if real is not None:
             real = torch.addcmul(self.centre, real, self.radius).clamp(self.low, self.high)
+            if self.exact is not None:
+                real = real.double().clamp(self.exact[0], self.exact[1])
             for (path, leaf), part in zip(self._real_leaves, _split(real, self._real_widths), strict=True):
                 entries[path] = _shaped(part if leaf.dtype.is_floating_point else part.round(), leaf)
         if choice is not None:
@@ -177,10 +191,48 @@ def side_by_side(action: Any) -> Tensor:
     return action if isinstance(action, Tensor) else torch.cat((action["real"], action["choice"]), -1)
 
 
-def _bounds(leaf: Spec) -> Tensor:
-    if isinstance(leaf, Bounded):
-        return torch.stack((leaf.low.flatten(), leaf.high.flatten())).float().cpu()
-    return torch.tensor([[-math.inf], [math.inf]]).expand(2, leaf.shape.numel())
+def require_fitting(mask: Spec, action: Spec) -> None:
+    """Raises unless each part of an `action_mask` has a flag for each choice of that part of `action`."""
+    widths = {path: width for path, leaf in leaves(action, "action") if (width := sum(category_counts(leaf)))}
+    for path, leaf in leaves(mask, "action_mask"):
+        found = f"The env's {dotted('action_mask', path)} is {leaf.dtype} {list(leaf.shape)}"
+        if path not in widths:
+            choices = ", ".join(dotted("action", each) for each in widths) or "there is none"
+            raise RunError(f"{found}, but a mask goes with a discrete action of the same name: {choices}.")
+        if leaf.dtype != torch.bool or leaf.shape.numel() != widths[path]:
+            needs = f"{widths[path]} of type bool, one for each value of each choice"
+            raise RunError(f"{found}, but {dotted('action', path)} needs {needs}.")
+
+
+def arranged(spec: Any, network_version: int) -> Spec:
+    """An env's action spec as networks of that version take it."""
+    if network_version > 1:
+        return by_name(spec)
+    if isinstance(spec, CompositeSpec):
+        return spec | {name: arranged(part, network_version) for name, part in spec.items()}
+    if isinstance(spec, Bounded) and not spec.finite.all():
+        return _AsIn01(spec.low, spec.high, spec.shape, spec.dtype, spec.device)
+    return spec
+
+
+class _AsIn01(Bounded):
+    """Release 0.1 scaled by a huge bound as by any other, and measured an unbounded action from 0."""
+
+    @property
+    def finite(self) -> Tensor:
+        return (self.high.float() - self.low.float()).isfinite()
+
+
+def _ranges(leaf: Any) -> Tensor:
+    """For each element: its bounds, whether they are finite, and else where a network's 0 lies."""
+    if not isinstance(leaf, Bounded):
+        endless = Bounded(-math.inf, math.inf, leaf.shape, leaf.dtype)
+        return _ranges(endless) * torch.tensor([[1], [1], [0], [0]])
+    low, high, finite = (each.cpu().flatten().double() for each in (leaf.low, leaf.high, leaf.finite))
+    if not leaf.dtype.is_floating_point:
+        low, high = low.clamp(min=-_LARGEST_WHOLE), high.clamp(max=_LARGEST_WHOLE)
+    origin = torch.zeros_like(low)
+    return torch.stack((low, high, finite, origin if isinstance(leaf, _AsIn01) else origin.clamp(low, high)))
 
 
 def _flat(value: Tensor, leaf: Spec) -> Tensor:

@@ -1,26 +1,31 @@
 """Any observation to one vector of features."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rl_objectives.nn import MLP, RunningMoments, SimBa
-from rl_specs import Categorical, MultiCategorical, Spec
+from rl_objectives.nn import MLP, SimBa
+from rl_specs import Categorical, Composite, MultiCategorical, Spec
 
-from .images import ImageNetwork, image_network
-from .leaves import category_counts, leaves, pick
+from .images import ImageNetwork
+from .kinds import Entry, is_image
+from .leaves import Path, dotted, pick
 from .own import OwnNetwork
+from .parts import Entities, Grid, Image, Part, Words, vector_part
+from .reading import Reading
 from .widths import Joined
+
+__all__ = ["ENCODERS", "Encoder", "is_image"]
 
 ENCODERS = ("none", "mlp", "simba")
 
 
 class Encoder(nn.Module):
-    """Categories become one-hot, images go through a conv net, and all other numbers are flattened.
+    """Reads each of `entries`, by default all of `spec`, with the part for its kind, and joins the features.
 
-    The keywords are the settings of `AgentConfig`. `sizes` holds those that shaped this network, as built.
+    The other keywords are the settings of `AgentConfig`. `sizes` holds those that shaped this network.
     """
 
     def __init__(
@@ -29,26 +34,33 @@ class Encoder(nn.Module):
         *,
         normalize: bool,
         images: ImageNetwork,
+        entries: Sequence[Entry] | None = None,
         encoder: str = "none",
         encoder_options: Mapping[str, Any] | None = None,
         latent_size: int = 128,
         simba_blocks: int = 2,
         activation: str = "relu",
+        network_version: int = 2,
         **image_sizes: Any,
     ) -> None:
         super().__init__()
-        found = leaves(spec, "observation")
-        self._paths = [path for path, _ in found]
+        entries = Reading(spec, network_version=network_version).entries if entries is None else entries
+        self._paths = [entry.path for entry in entries]
+        self._leaves = [entry.paths for entry in entries]
+        self.names = [dotted("observation", path) for paths in self._leaves for path in paths]
         self._own = encoder not in ENCODERS
-        parts: list[Any] = [
-            _encoder_of(leaf, normalize, None if self._own else images, image_sizes) for _, leaf in found
-        ]
-        self.parts = nn.ModuleList(parts)
-        self.sizes = {name: size for part in parts for name, size in getattr(part, "sizes", {}).items()}
-        width = Joined(*(part.out_features for part in parts))
+        if self._own:
+            parts = [_statistics_of(entry, normalize, by_column=network_version > 1) for entry in entries]
+        else:
+            parts = [_part_of(entry, normalize, images, image_sizes, latent_size) for entry in entries]
+        self.parts: Any = nn.ModuleList(parts)
+        self.sizes = {name: size for part in parts for name, size in part.sizes.items()}
+        width = Joined(*(part.out_features for part in parts), names=self._paths)
         self.body: Any = None
         if self._own:
-            self.body = OwnNetwork(encoder, spec, encoder_options or {})
+            read = dict.fromkeys(path for paths in self._leaves for path in paths)
+            shown = spec.select(*read) if isinstance(spec, Composite) else spec
+            self.body = OwnNetwork(encoder, shown, encoder_options or {})
         elif encoder == "mlp":
             self.body = MLP(width, [latent_size], None, activation)
             self.sizes |= {"latent_size": latent_size}
@@ -60,98 +72,54 @@ class Encoder(nn.Module):
     def forward(self, observation: Any) -> Tensor:
         if self._own:
             return self.body(self._standardised(observation))
-        features = [part(pick(observation, path)) for path, part in zip(self._paths, self.parts, strict=True)]
+        features = [part(*leaves) for part, leaves in zip(self.parts, self.picked(observation), strict=True)]
         joined = features[0] if len(features) == 1 else torch.cat(features, -1)
         return joined if self.body is None else self.body(joined)
 
+    def columns(self, path: Path) -> slice | None:
+        """Where the features of the entry at `path` lie in the output, unless a body mixes them."""
+        if self.body is not None or path not in self._paths:
+            return None
+        widths = [int(part.out_features) for part in self.parts[: self._paths.index(path) + 1]]
+        return slice(sum(widths[:-1]), sum(widths))
+
+    def picked(self, observation: Any) -> list[list[Tensor]]:
+        """The leaves that each part reads."""
+        return [[pick(observation, path) for path in paths] for paths in self._leaves]
+
     def _standardised(self, observation: Any) -> Any:
-        """The observation in its own structure, with only the running statistics applied."""
-        for path, part in zip(self._paths, self.parts, strict=True):
-            if isinstance(part, _Numbers) and part.moments is not None:
-                value = pick(observation, path)
-                value = part(value).reshape(value.shape)
-                observation = observation.copy().set(path, value) if path else value
-        return observation
+        """What is read of the observation, in its own structure, with only the running statistics applied."""
+        values: dict[Any, Tensor] = {}
+        for part, paths, leaves in zip(self.parts, self._leaves, self.picked(observation), strict=True):
+            values |= zip(paths, part.standardised(*leaves), strict=True)
+        return values[()] if () in values else observation.empty().update(values)
 
     def observe(self, observation: Any, mask: Tensor | None = None) -> None:
         """Adds to the running statistics, if there are any. Nothing else changes them."""
-        for path, part in zip(self._paths, self.parts, strict=True):
-            if isinstance(part, _Numbers) and part.moments is not None:
-                part.moments.update(part.flatten(pick(observation, path)), mask)
+        for part, leaves in zip(self.parts, self.picked(observation), strict=True):
+            part.observe(*leaves, mask=mask)
 
 
-def _encoder_of(spec: Spec, normalize: bool, images: ImageNetwork | None, sizes: dict[str, Any]) -> nn.Module:
-    if isinstance(spec, Categorical | MultiCategorical):
-        return _Categories(spec)
-    if is_image(spec):
-        return _Image(spec, images, sizes)
-    return _Numbers(spec, normalize and not category_counts(spec))
+def _part_of(entry: Entry, normalize: bool, images: ImageNetwork, sizes: dict[str, Any], width: int) -> Part:
+    match entry.kind:
+        case "image":
+            return Image(entry, images, sizes)
+        case "grid":
+            return Grid(entry, normalize, images, sizes)
+        case "entities":
+            return Entities(entry, normalize, width)
+        case "text":
+            return Words(entry.spec)
+    return vector_part(entry.spec, normalize)
 
 
-def is_image(spec: Spec) -> bool:
-    """Bytes in two or more dimensions, or any numbers in three or more, with both sides at least 5."""
-    ranked = len(spec.shape) >= (2 if spec.dtype == torch.uint8 else 3)
-    return ranked and min(_image_shape(spec.shape)[1:]) >= 5
-
-
-def _channels_last(shape: torch.Size) -> bool:
-    return len(shape) > 2 and shape[-1] < shape[-3]
-
-
-def _image_shape(shape: torch.Size) -> tuple[int, int, int]:
-    """Channels, height and width. Leading dimensions, such as a frame stack, count as channels."""
-    height, width = shape[-3:-1] if _channels_last(shape) else shape[-2:]
-    return shape.numel() // (height * width), height, width
-
-
-class _Numbers(nn.Module):
-    def __init__(self, spec: Spec, normalize: bool) -> None:
-        super().__init__()
-        self._rank, self.out_features = len(spec.shape), spec.shape.numel()
-        self.moments = RunningMoments(self.out_features) if normalize else None
-
-    def flatten(self, value: Tensor) -> Tensor:
-        if self._rank != 1:
-            value = value.reshape(*value.shape[: value.ndim - self._rank], self.out_features)
-        return value.float()
-
-    def forward(self, value: Tensor) -> Tensor:
-        flat = self.flatten(value)
-        return flat if self.moments is None else self.moments(flat)
-
-
-class _Categories(nn.Module):
-    offsets: Tensor
-
-    def __init__(self, spec: Spec) -> None:
-        super().__init__()
-        counts = torch.tensor(category_counts(spec))
-        self._rank, self.out_features = len(spec.shape), int(counts.sum())
-        self.register_buffer("offsets", counts.cumsum(0) - counts, persistent=False)
-
-    def forward(self, value: Tensor) -> Tensor:
-        batch = value.shape[: value.ndim - self._rank]
-        columns = value.reshape(*batch, len(self.offsets)).long() + self.offsets
-        return torch.zeros(*batch, self.out_features, device=value.device).scatter_(-1, columns, 1.0)
-
-
-class _Image(nn.Module):
-    """Without a `kind` of network it only knows the image's layout."""
-
-    def __init__(self, spec: Spec, kind: ImageNetwork | None, sizes: dict[str, Any]) -> None:
-        super().__init__()
-        self._rank, self._channels_last = len(spec.shape), _channels_last(spec.shape)
-        self.shape, self.out_features = _image_shape(spec.shape), 0
-        if kind is not None:
-            self.network, self.sizes = image_network(self.shape, kind, **sizes)
-            self.out_features = self.sizes["image_features"]
-
-    def planes(self, image: Tensor) -> Tensor:
-        """`[*batch, channels, height, width]`, whatever the env's layout."""
-        batch = image.shape[: image.ndim - self._rank]
-        if self._channels_last:
-            image = image.movedim(-1, -3)
-        return image.reshape(*batch, *self.shape)
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.network(self.planes(image))
+def _statistics_of(entry: Entry, normalize: bool, *, by_column: bool) -> Part:
+    """The part that stands before a user's network, which gets whatever is shaped like an image as it is."""
+    if entry.kind == "entities":
+        return Entities(entry, normalize, None)
+    if entry.kind == "text":
+        return Words(entry.spec)
+    categories = isinstance(entry.spec, Categorical | MultiCategorical)
+    if entry.kind != "vector" or (is_image(entry.spec) and not categories):
+        return Image(entry, None, {})
+    return vector_part(entry.spec, normalize, by_column=by_column)

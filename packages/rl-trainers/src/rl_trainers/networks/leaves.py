@@ -17,9 +17,23 @@ def leaves(spec: Spec, role: str, path: Path = ()) -> list[tuple[Path, Any]]:
     if isinstance(spec, Composite):
         return [leaf for name, child in spec.items() for leaf in leaves(child, role, (*path, name))]
     if not isinstance(spec, _SUPPORTED) or min(spec.shape, default=1) < 1:
-        name = ".".join((role, *path))
-        raise RunError(f"The env's {name} is {spec}, but networks need numbers of a fixed shape.")
+        raise RunError(
+            f"The env's {dotted(role, path)} is {spec}, but networks need numbers of a fixed shape."
+        )
     return [(path, spec)]
+
+
+def dotted(role: str, path: Path) -> str:
+    return ".".join((role, *path))
+
+
+def by_name(spec: Any) -> Any:
+    """The spec with each dict's entries sorted by name, so that the order of an env's keys does not count."""
+    if not isinstance(spec, Composite):
+        return spec
+    entries: Any = {name: by_name(spec[name]) for name in (spec if spec.is_tuple else sorted(spec))}
+    entries = list(entries.values()) if spec.is_tuple else entries
+    return Composite(entries, shape=spec.shape, names=spec.names, device=spec.device)
 
 
 def pick(value: Any, path: Path) -> Tensor:

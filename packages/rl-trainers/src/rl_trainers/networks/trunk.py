@@ -26,9 +26,17 @@ class Trunk(nn.Module):
     """Gives a list of features: one entry that actor and critic share, or the actor's and the critic's.
 
     The state of all memories is one flat entry, `memory`, which rollouts record before and after each step.
+    A `privileged` encoder reads more than the actor may, and gives the critic's features. Acting never calls
+    it, so it has no memory: the critic sees what the actor remembers, without training that.
     """
 
-    def __init__(self, encoders: list[Encoder], make_memory: MakeMemory | None, memory_size: int) -> None:
+    def __init__(
+        self,
+        encoders: list[Encoder],
+        make_memory: MakeMemory | None,
+        memory_size: int,
+        privileged: Encoder | None = None,
+    ) -> None:
         super().__init__()
         self.encoders = nn.ModuleList(encoders)
         width = encoders[0].out_features
@@ -36,9 +44,27 @@ class Trunk(nn.Module):
         self.memories = nn.ModuleList(memories)
         self.out_features: int = memories[0].out_features if memories else width
         self.state_size = sum(recall.memory.state_size for recall in memories)
+        self.privileged, self.critic_features = privileged, self.out_features
+        self._remembered = memories[0].memory.out_features if memories else 0
+        if privileged is not None:
+            self.critic_features = Joined(privileged.out_features, self._remembered)
+
+    @property
+    def critic_encoder(self) -> Any:
+        """The one that reads all that a critic may see."""
+        return self.privileged or self.encoders[0]
 
     def forward(self, steps: TensorDict) -> list[Tensor]:
         """With memory, `steps` is `[batch, time]`, and only its first step's recorded state is used."""
+        features = self._features(steps)
+        if self.privileged is None:
+            return features
+        seen = self.privileged(steps.get("observation"))
+        if self._remembered:
+            seen = torch.cat((seen, features[0].detach()[..., -self._remembered :]), -1)
+        return [features[0], seen]
+
+    def _features(self, steps: TensorDict) -> list[Tensor]:
         if not self.state_size:
             return self._encode(steps.get("observation"))
         # What is recorded under "next" has no `is_init`, since a successor never starts an episode.
