@@ -11,12 +11,12 @@ nox.options.default_venv_backend = "venv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 # The extras that unmarked tests use.
 TESTED = "atari,chess,hdf5,ifeval,judge,llm,math,mcp,minari,mo-gymnasium,mujoco,openspiel,pettingzoo,ray"
-TESTED += ",download,open-x,parquet,plot,render,tables,video,vmas,zstd"
+TESTED += ",download,open-x,optuna,parquet,plot,render,slurm,tables,video,vmas,zstd"
 BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
 BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth", "curves")
-BENCHMARKS += ("tool_turns", "capture")
+BENCHMARKS += ("tool_turns", "capture", "predict")
 # Peers in environments of their own: the benchmarks that use each, and what it holds. AgileRL pins an older
 # tensordict than ours. The others bring JAX and MKL, and RLtools needs a C++ compiler.
 APART = {
@@ -138,9 +138,10 @@ def loggers(session: nox.Session) -> None:
 
 @nox.session
 def tools(session: nox.Session) -> None:
-    """The slow tests of export, `rl doctor`, videos and evolution."""
+    """The slow tests of export, `rl doctor`, videos, evolution and extreme settings."""
     install(session, f"{TESTED},onnx", "test", "fixtures")
-    files = ("exporting", "doctor", "reporting/test_run_videos.py", "evolution/test_evolution.py")
+    files: tuple[str, ...] = ("exporting", "doctor", "reporting/test_run_videos.py", "evolution/test_evolution.py")
+    files += ("config/test_extreme_settings.py", "networks")
     heavy(session, *(f"{TRAINERS}/{name}" for name in files))
 
 

@@ -139,7 +139,9 @@ def test_a_run_of_every_algorithm_opens_plays_the_same_and_trains_on(unpacked, m
 
 def test_the_best_checkpoint_loads(recorded):
     best = json.loads(Path("ppo/summary.json").read_text())["best_eval_return"]
-    assert Trainer.load("ppo", checkpoint="best").evaluate() == pytest.approx([best], rel=1e-3)
+    trainer = Trainer.load("ppo", checkpoint="best")
+    assert trainer.evaluate(seed=trainer.config.seed + 2**32) == pytest.approx([best], rel=1e-3)
+    assert trainer.evaluate() != pytest.approx([best], rel=1e-3)  # Not the episode that chose it.
 
 
 def test_a_population_has_its_history_and_evolves_on(recorded):

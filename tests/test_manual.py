@@ -99,7 +99,9 @@ class Accepted(Exception):
     """The arguments were found valid, and the work would start."""
 
 
-@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if commands_of(p) and p.stem != "tutorial-reach"], ids=name
+)
 def test_the_commands_of_a_page_have_valid_flags_and_settings(page, readers_folder, monkeypatch, capsys):
     """They would take hours, so each is stopped once its arguments are checked."""
 
@@ -134,6 +136,20 @@ def test_the_tutorial_gives_a_policy_that_holds_the_temperature(page, readers_fo
         room.replace("reward, terminated, truncated", "reward, truncated, terminated")
     )
     assert main(["doctor", "--env", "swapped.py:Room"]) == 1
+
+
+@pytest.mark.parametrize("page", [ROOT / "docs/tutorial-reach.md"], ids=name)
+def test_the_second_tutorial_reaches_its_goals_without_sensing_the_wind(
+    page, readers_folder, monkeypatch, capsys
+):
+    monkeypatch.chdir("examples/reach")
+    for words in commands_of(page):
+        assert main(words + ["--parallel", "0"] * (words[0] == "sweep")) == 0, words
+    printed = capsys.readouterr().out
+    best, _, heavy = map(float, re.findall(r"episodes: is_success ([\d.]+)", printed))
+    assert min(best, heavy) >= 0.8
+    assert re.findall(r"input +observation\.(\w+)", printed) == ["to_goal", "velocity"]
+    exec(blocks(page, "python", run=False)[0], {})
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("packages/*/README.md")), ids=name)

@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from safetensors import SafetensorError
+
 
 class RunError(Exception):
     """A run cannot start or go on. The message names the cause."""
@@ -11,6 +13,14 @@ class RunError(Exception):
 
 class NotFinite(RunError):
     """Data or a loss holds NaN or infinity. The message names the first bad key."""
+
+
+class Damaged(RunError):
+    """A file of a checkpoint is missing, cut short or changed. The message names it."""
+
+
+class CannotWrite(RunError, OSError):
+    """A file could not be written, as on a full disk. The message names it."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -31,6 +41,18 @@ def explained() -> Iterator[None]:
         yield
     except (ValueError, ImportError, MemoryError) as error:
         raise RunError(str(error)) from error
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """The error of a write to an open file does not say which file that is."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, CannotWrite):
+            raise
+        reason = getattr(error, "strerror", None) or error
+        raise CannotWrite(f"Cannot write {getattr(error, 'filename', None) or path}: {reason}.") from error
 
 
 def unknown(kind: str, name: object, choices: Iterable[str], hint: str) -> RunError:

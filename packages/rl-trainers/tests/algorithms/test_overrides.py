@@ -49,9 +49,11 @@ def test_at_most_one_base_class_lies_between_an_algorithm_and_agent(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_subclass_learns_as_its_parent_does_until_it_overrides_the_reward(name, tiny, own):  # noqa: F811
     class Same(parent(name)):
-        pass
+        capturable = parent(name).capturable  # Without it, exploration draws other random numbers.
 
     class Shifted(Same):
+        capturable = Same.capturable
+
         def reward(self, batch):
             reward, metrics = super().reward(batch)
             return reward - 1, metrics

@@ -12,7 +12,7 @@ from rl_trainers.config import settings
 from rl_trainers.config.schedules import _AT_START, _COUNTS
 
 # Switching one of these on needs another env, or switches other settings off.
-LEFT_OFF = ("hindsight", "kl_target")
+LEFT_OFF = ("hindsight", "kl_target", "max_alpha", "target_score", "min_delta")
 
 
 def schedulable(trainer):
@@ -41,6 +41,10 @@ def schedulable(trainer):
 def test_a_schedule_that_holds_a_value_while_learning_equals_the_setting(name, tiny):  # noqa: F811
     trainer, more = tiny(name), {"schedules": {}}
     found, config = schedulable(trainer), trainer.config
+    if name == "cql.discrete":  # It is Q-learning, and refuses these.
+        found = {
+            key: each for key, each in found.items() if key not in ("actor_lr", "critic_lr", "min_alpha")
+        }
     if hasattr(config, "n_step") and name != "fqe":
         more["n_step"] = 2
     assert "lr" in found

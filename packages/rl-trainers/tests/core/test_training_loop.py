@@ -69,7 +69,8 @@ def test_rotation_keeps_the_latest_and_the_best(tmp_path):
     assert kept == ["256", "288", "320", "best.safetensors"]
     score, step = max((float(row["eval_return"]), int(row["steps"])) for row in rows(trainer))
     best = Trainer.load(tmp_path, checkpoint="best")
-    assert (sum(best.evaluate()) / 3, best.steps) == (pytest.approx(score), step)
+    assert (best._evaluation()["eval_return"], best.steps) == (pytest.approx(score), step)
+    assert sum(best.evaluate()) / 3 != pytest.approx(score)  # Other episodes than those that chose it.
     assert Trainer.load(tmp_path, checkpoint=288).steps == 288
     with pytest.raises(RunError, match="holds 256, 288, 320, best, but not 32"):
         Trainer.load(tmp_path, checkpoint=32)

@@ -17,6 +17,7 @@ from test_algorithm_features import logged, weights
 from rl_buffers import ReplayBuffer
 from rl_trainers import Callback, RunError, Trainer
 from rl_trainers.algorithms.online.ppo import PPO
+from rl_trainers.core.loop import Loop
 from rl_trainers.data.rollouts import Rollouts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without cuDNN|Disabling autocast)")
@@ -73,14 +74,14 @@ def create(algorithm, out, **own):
 
 @pytest.mark.parametrize(("algorithm", "settings"), CASES, ids=str)
 def test_the_loop_never_waits_and_graphs_change_no_result(algorithm, settings, waits, tmp_path, monkeypatch):
-    rounds, advance = [], Trainer._advance
+    rounds, advance = [], Loop._advance
 
     def counted(trainer, source):
         before = len(waits())
         advance(trainer, source)
         rounds.append(waits()[before:])
 
-    monkeypatch.setattr(Trainer, "_advance", counted)
+    monkeypatch.setattr(Loop, "_advance", counted)
     plain = create(algorithm, tmp_path / "plain", **settings).run(quiet=True)
     # The first round builds things.
     assert rounds[1:] == [[]] * 7

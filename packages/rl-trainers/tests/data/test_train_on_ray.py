@@ -51,3 +51,9 @@ def test_training_runs_on_two_actors(ray, cluster, tmp_path, capsys):
     capsys.readouterr()
     assert main(["eval", str(run), "--episodes", "2", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["returns"]) == 2
+
+
+def test_a_sweep_runs_on_the_cluster(ray, cluster, tmp_path):
+    tiny = "--env CartPole-v1 --steps 32 --num-envs 2 --rollout-steps 8 --seed 1 2"
+    assert main(["sweep", "a2c", *tiny.split(), "--parallel-backend", "ray", "--out", str(tmp_path)]) == 0
+    assert (tmp_path / "results.csv").read_text().count(",done,") == 2

@@ -69,7 +69,7 @@ def doctor(capsys):
     ("options", "check", "words"),
     [
         ("{fault: bounds}", "specs", "outside its spec"),
-        ("{fault: shape}", "specs", "but its spec asks for"),
+        ("{fault: shape}", "specs", "but the env declares numbers of shape (2,)"),
         ("{fault: raises}", "specs", "KeyError: 'joint'"),
         ("{fault: seed}", "seeding", "Two runs with one seed differ"),
         ("{fault: alias}", "aliasing", "changes it in place"),

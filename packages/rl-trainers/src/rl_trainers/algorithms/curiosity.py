@@ -9,16 +9,17 @@ from rl_specs import Spec
 
 from ..core.algorithm import Metrics
 from ..networks.encoder import Encoder
+from ..networks.kinds import Entry
 from ..optim.optimizer import Optimizer
 
 
 class Curiosity(nn.Module):
     """Adds `weight` times the novelty of the next observation, in units of its long-run root mean square."""
 
-    def __init__(self, spec: Spec, weight: float, device: str) -> None:
+    def __init__(self, spec: Spec, weight: float, device: str, entries: list[Entry] | None = None) -> None:
         super().__init__()
         self.weight = weight
-        encoders = [Encoder(spec, normalize=True, images="conv") for _ in range(2)]
+        encoders = [Encoder(spec, normalize=True, images="conv", entries=entries) for _ in range(2)]
         predictor, target = (
             init_orthogonal(nn.Sequential(encoder, MLP(encoder.out_features, [64, 64], 32)))
             for encoder in encoders

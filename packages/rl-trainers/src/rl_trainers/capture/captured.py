@@ -22,6 +22,7 @@ MOST_MISSES = 32
 """Calls in a row that each need a new recording."""
 MOST_DIFFERENCES = 3
 """Calls in a row that should repeat a recording, and do not."""
+_BRANCHES = "it branches on its data"
 
 
 class Capture:
@@ -67,7 +68,8 @@ class Capture:
     def steps(self, *arguments: Any) -> Iterator[dict[str, Any]]:
         """For a function that yields dicts of scalars. From a CPU's recording they come as floats."""
         if (recording := self._find(arguments, "steps")) is None:
-            yield from self.function(*arguments)
+            steps = self.function(*arguments)
+            yield from self._with_subroutines(steps) if self.reason == _BRANCHES else steps
             return
         given, outputs = self._given, recording.new_outputs(self.reuse)
         for metrics, ended in recording.program.steps(given.tensors, outputs):
@@ -75,6 +77,25 @@ class Capture:
                 recording.finish(given, outputs)
             if metrics is not None:
                 yield metrics
+
+    def _with_subroutines(self, steps: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Runs the function in Python, and each subroutine that it calls as a recording."""
+        while True:
+            active.branching = self
+            try:
+                metrics = next(steps, None)
+            finally:
+                active.branching = None
+            if metrics is None:
+                return
+            yield metrics
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the work is done in plain torch, if it is. A function that branches works in subroutines."""
+        if self.reason != _BRANCHES or not self._subroutines:
+            return self.reason
+        return next(filter(None, (each.reason for each in self._subroutines.values())), None)
 
     def scan(self, carry: Any, steps: int) -> tuple[Any, Any]:
         """`steps` calls of `carry, step = function(carry)`. Each step's `[env]` becomes `[env, steps]`."""
@@ -199,15 +220,22 @@ def subroutine(method: Function) -> Function:
 
     @functools.wraps(method)
     def call(owner: Any, *arguments: Any) -> Any:
-        if (recorder := active.recorder) is None:
+        recorder, key = active.recorder, (method, id(owner))
+        if (outer := active.branching if recorder is None else active.capture) is None:
             return method(owner, *arguments)
-        outer, key = active.capture, (method, id(owner))
-        if key not in outer._subroutines:
-            inner = outer._subroutines[key] = Capture(functools.partial(method, owner), outer.device)
-            inner._watch = outer._watch
-        return outer._subroutines[key]._call_within(recorder, arguments)
+        if (inner := outer._subroutines.get(key)) is None:
+            inner = Capture(functools.partial(method, owner), outer.device, context=outer._context)
+            outer._subroutines[key], inner._watch = inner, outer._watch
+        return inner(*arguments) if recorder is None else inner._call_within(recorder, arguments)
 
     return cast(Function, call)
+
+
+def holds(condition: Tensor) -> bool:
+    """For a branch on data. The steps around it then stay in Python, and their subroutines are captured."""
+    if active.recorder is not None:
+        active.recorder.refuse(_BRANCHES)
+    return bool(condition)
 
 
 class Captured:

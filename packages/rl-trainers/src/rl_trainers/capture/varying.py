@@ -16,6 +16,8 @@ class _Active(threading.local):
     """The innermost one that is recording on this thread."""
     capture: Any = None
     """What the outermost one records for."""
+    branching: Any = None
+    """The capture whose function is running in Python, since it branches on its data."""
 
 
 active = _Active()

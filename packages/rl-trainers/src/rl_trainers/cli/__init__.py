@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ COMMANDS = {
     "resume": ("training", "resume", "Go on from a run's last checkpoint."),
     "eval": ("evaluation", "evaluate", "Play episodes with a run's policy, without exploration."),
     "evolve": ("evolve", "evolve", "Train a population, and evolve its settings and networks."),
+    "sweep": ("sweep", "sweep", "Train a grid of algorithms, envs, seeds and settings, or search ranges."),
+    "import": ("importing", "import_model", "Turn a Stable-Baselines3 model into a run."),
     "plot": ("plot", "plot", "Draw the learning curves of runs."),
     "doctor": ("doctor", "doctor", "Check an env or a run for common faults."),
     "export": ("export", "export", "Write a run's policy to a file that works without these packages."),
@@ -33,6 +36,7 @@ def _versions() -> Iterator[str]:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the `rl` command with `arguments`, by default the process's own. Returns its exit status."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    usual, warnings.formatwarning = warnings.formatwarning, lambda message, *_, **__: f"warning: {message}\n"
     try:
         if name in ("-h", "--help"):
             print("usage: rl COMMAND ...\n\nTrain and evaluate reinforcement-learning agents.\n\ncommands:")
@@ -59,3 +63,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    finally:
+        warnings.formatwarning = usual

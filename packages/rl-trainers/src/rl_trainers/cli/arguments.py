@@ -38,9 +38,18 @@ def check_no_code(options: argparse.Namespace, *paths: str | os.PathLike | None)
             require_no_code(Path(path))
 
 
-def parse_for_run(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
-    """In place of `parse_args`, for a command whose argument `run` is a run folder: adds `--no-code`."""
+def parse_for_run(
+    parser: argparse.ArgumentParser, arguments: list[str], *, scores: bool = False
+) -> argparse.Namespace:
+    """In place of `parse_args`, for a command whose argument `run` is a run folder: adds `--no-code`.
+
+    A run without any checkpoint has random weights. A command that `scores` them refuses it.
+    """
     add_no_code(parser)
     options = parser.parse_args(arguments)
     check_no_code(options, options.run)
+    if options.run and Path(options.run, "config.yaml").is_file():
+        from ..runs.run_folder import RunFolder
+
+        RunFolder(Path(options.run)).require_checkpoint(or_warn=not scores)
     return options

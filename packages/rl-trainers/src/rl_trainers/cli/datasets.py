@@ -1,12 +1,12 @@
 """`rl record` and `rl estimate`."""
 
 import argparse
-import json
 import os
 import statistics
 from typing import Any
 
-from .arguments import count
+from ..runs.json_text import to_json
+from .arguments import count, parse_for_run
 
 
 def _add_policy_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def record(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--out", metavar="DATASET", help=formats)
     parser.add_argument("--episodes", type=count, metavar="N", help="(default: 100, unless --steps is given)")
     parser.add_argument("--steps", type=count, metavar="N", help="Stop with the episode that reaches this.")
-    options = _given(parser.parse_args(arguments))
+    options = _given(parse_for_run(parser, arguments))
     out = options.setdefault("out", os.path.join(options["run"], "dataset.rlb"))
 
     from .. import offline
@@ -48,7 +48,7 @@ def estimate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     )
     parser.add_argument("--device", help="(default: cpu)")
     parser.add_argument("--json", action="store_true", help="Print the estimates as JSON.")
-    options = _given(parser.parse_args(arguments))
+    options = _given(parse_for_run(parser, arguments))
     as_json = options.pop("json")
 
     from .. import offline
@@ -57,7 +57,7 @@ def estimate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     options["dataset_options"] = parse_yaml(options.get("dataset_options", "{}"), "--dataset-options")
     found = offline.estimate(**options, quiet=False)
     if as_json:
-        print(json.dumps(found))
+        print(to_json(found))
         return
     weighted = "none: it needs log_prob in the dataset and, for continuous actions, --noise-scale"
     if found["importance_sampling"] is not None:

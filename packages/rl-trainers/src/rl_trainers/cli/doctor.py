@@ -1,7 +1,6 @@
 """`rl doctor`."""
 
 import argparse
-import json
 import shutil
 import sys
 import textwrap
@@ -9,13 +8,16 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from ..errors import RunError
-from .arguments import count
+from ..runs.json_text import to_json
+from .arguments import count, parse_for_run
 
 MOST_STEPS = 100_000
 
 
 def doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    parser.usage = "rl doctor RUN | --env ID [--env-options YAML] [--preprocess atari] [--steps N] [--json]"
+    parser.usage = (
+        "rl doctor RUN [--no-code] | --env ID [--env-options YAML] [--preprocess atari] [--steps N] [--json]"
+    )
     parser.epilog = "The exit status is 1 if a problem is found."
     add = parser.add_argument
     add("run", metavar="RUN", nargs="?", type=Path, help="A run folder, to check with its env.")
@@ -24,7 +26,7 @@ def doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     add("--preprocess", choices=("none", "atari"), help="As for rl train. (default: none)")
     add("--steps", type=count, default=1250, metavar="N", help="Steps in each of 4 envs. (default: 1250)")
     add("--json", action="store_true", help="Print the findings as JSON.")
-    options = parser.parse_args(arguments)
+    options = parse_for_run(parser, arguments)
     if (options.run is None) == (options.env is None):
         raise RunError("Name either a run folder or an env, as in `rl doctor --env CartPole-v1`.")
     if options.run and (options.env_options or options.preprocess):
@@ -49,7 +51,7 @@ def doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
             findings = examine_env(options.env, env_options, options.preprocess or "none", options.steps)
     problems = [finding.check for finding in findings if finding.verdict == "problem"]
     if options.json:
-        print(json.dumps({"problems": problems, "findings": [finding._asdict() for finding in findings]}))
+        print(to_json({"problems": problems, "findings": [finding._asdict() for finding in findings]}))
         return int(bool(problems))
     width = max(min(shutil.get_terminal_size((110, 0)).columns, 110), 60)
     for check, verdict, text in findings:

@@ -6,7 +6,7 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
-from .arguments import count, require_algorithm_first
+from .arguments import add_no_code, check_no_code, count, require_algorithm_first
 
 if TYPE_CHECKING:
     from ..evolution import Population
@@ -18,6 +18,7 @@ _USAGE = """rl evolve ALGORITHM --env ID [--population N] [--steps N] [--out FOL
 
 def evolve(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = _USAGE
+    add_no_code(parser)
     flags = {word.partition("=")[0] for word in arguments}
     if "--resume" in flags:
         _resume(parser, arguments)
@@ -41,6 +42,7 @@ def _start(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     from ..evolution.config import with_evolution
 
     options, overrides = parse_with_settings(parser, arguments, with_evolution(find(arguments[0]).Config))
+    check_no_code(options, options.config, overrides.get("init_from"))
     _run(Population.create(options.algorithm, out=options.out, config=options.config, **overrides))
 
 
@@ -49,6 +51,7 @@ def _resume(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--steps", type=count, metavar="TOTAL", help="A new total for each member.")
     parser.add_argument("--parallel", type=count, metavar="N", help="Another number of workers.")
     options = parser.parse_args(arguments)
+    check_no_code(options, options.resume)
 
     from ..evolution import Population
 
@@ -59,6 +62,7 @@ def _plot(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--plot", metavar="FOLDER", help="Draw this population, which may still be running.")
     parser.add_argument("--out", metavar="FILE", help="A .png or .svg file. (default: FOLDER/lineage.png)")
     options = parser.parse_args(arguments)
+    check_no_code(options, options.plot)
 
     from ..evolution import Population
 

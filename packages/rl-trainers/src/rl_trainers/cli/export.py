@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import RunError
 from ..reporting.extras import require
 from ..reporting.files import file_kind
+from .arguments import parse_for_run
 
 
 def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -16,7 +17,7 @@ def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--checkpoint", metavar="STEP", help="A saved step, or best. (default: the last)")
     types = ("float32", "bfloat16", "float16")
     parser.add_argument("--dtype", choices=types, help="Of a language model's weights. (default: float32)")
-    options = parser.parse_args(arguments)
+    options = parse_for_run(parser, arguments)
     if _is_language_run(options.run):
         from ..exporting.language import export_merged
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import RunError, unknown
 from ..reporting.extras import require
 from ..reporting.files import PICTURES, file_kind, replacing
-from .arguments import count
+from .arguments import add_no_code, check_no_code, count
 
 AXES = ("steps", "train_seconds", "updates", "episodes")
 MOST_RUNS = 2000
@@ -22,6 +22,7 @@ def plot(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     add("--by", metavar="SETTING", nargs="*", help="Only these settings tell curves apart. (default: all)")
     add("--points", type=count, default=100, metavar="N", help="Fewer give a smoother curve. (default: 100)")
     add("--title", help="A line above the picture.")
+    add_no_code(parser)
     options = parser.parse_args(arguments)
     file_kind(options.out, PICTURES)
     if not 2 <= options.points <= MOST_POINTS:
@@ -35,6 +36,7 @@ def plot(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     paths = find_runs(options.runs)
     if len(paths) > MOST_RUNS:
         raise RunError(f"Found {len(paths):,} runs, but one picture takes at most {MOST_RUNS:,}.")
+    check_no_code(options, *paths)
     records = [Record.read(path) for path in paths]
     logged = {name for record in records for name in record.columns if len(record.series(options.x, name)[0])}
     metrics = _chosen(options.metric, logged)

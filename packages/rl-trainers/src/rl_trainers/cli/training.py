@@ -3,10 +3,12 @@
 import argparse
 import shlex
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..config.registry import ALGORITHMS
-from .arguments import count, require_algorithm_first
+from ..errors import RunError
+from .arguments import add_no_code, check_no_code, count, require_algorithm_first
 
 if TYPE_CHECKING:
     from ..core.trainer import Trainer
@@ -21,12 +23,14 @@ def train(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         "--out", metavar="RUN", help="The run folder to create. (default: runs/ALGORITHM-ENV-N)"
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. Flags beat it.")
+    add_no_code(parser)
     require_algorithm_first(parser, arguments)
 
     from ..config.flags import parse_with_settings
     from ..config.registry import find
 
     options, overrides = parse_with_settings(parser, arguments, find(arguments[0]).Config)
+    check_no_code(options, options.config, overrides.get("init_from"))
 
     from ..core.trainer import Trainer
     from ..optim import distributed
@@ -36,16 +40,37 @@ def train(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
 
 def resume(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.usage = "rl resume RUN [--steps TOTAL] [--device DEVICE] [--no-code] [--SETTING VALUE ...]"
+    parser.add_argument(
+        "run", metavar="RUN", help="The run folder. `rl resume RUN --help` lists its settings."
+    )
     parser.add_argument("--steps", type=count, metavar="TOTAL", help="A new total, counting the steps taken.")
     parser.add_argument("--device", help="Another device than the run's.")
-    options = parser.parse_args(arguments)
+    add_no_code(parser)
+    # The run decides which other flags there are.
+    known = [word for word in arguments if word not in ("-h", "--help")] or arguments
+    first, others = parser.parse_known_args(known)
+    if others and known.index(first.run) > known.index(others[0]):
+        raise RunError("Name the run first, as in `rl resume RUN --lr 1e-4`.")
+    check_no_code(first, first.run)
+
+    from ..config.flags import parse_with_settings
+    from ..config.registry import find
+    from ..config.settings import read_saved
+    from ..runs.run_folder import RunFolder
+
+    if not others and known == arguments:
+        options, changes = parser.parse_args(arguments), dict[str, Any]()
+    else:
+        algorithm = read_saved(RunFolder.open(Path(first.run)).config)[0]
+        options, changes = parse_with_settings(parser, arguments, find(algorithm).Config, resuming=True)
+    changes = {"steps": options.steps, "device": options.device} | changes
 
     from ..core.trainer import Trainer
     from ..optim import distributed
 
     with distributed.process_group():
-        trainer = Trainer.load(options.run, steps=options.steps, device=options.device)
+        trainer = Trainer.load(options.run, **changes)
         if trainer.steps < trainer.config.steps:
             _run(trainer)
         else:

@@ -13,9 +13,10 @@ from dataclasses import field, is_dataclass
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass, is_pydantic_dataclass
 
+from ..runs.migrations import LARGEST_REAL
 from .changes import Changeable, Rescored
 
 
@@ -28,13 +29,19 @@ def _number(value: Any) -> Any:
     return value
 
 
-_Number = BeforeValidator(_number)
+def _within_float32(value: float) -> float:
+    if value and not 1 / LARGEST_REAL <= abs(value) <= LARGEST_REAL:
+        raise ValueError(f"its size should lie between {1 / LARGEST_REAL:g} and {LARGEST_REAL:g}, or be 0")
+    return value
+
+
+_Number, _Real = BeforeValidator(_number), AfterValidator(_within_float32)
 Count = Annotated[int, Field(ge=0, le=10**15), _Number]
 Size = Annotated[int, Field(ge=1, le=10**6), _Number]
 Width = Annotated[int, Field(ge=1, le=2**15), _Number]
-Real = Annotated[float, _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-NonNegative = Annotated[float, Field(ge=0), _Number]
+Real = Annotated[float, _Number, _Real]
+Positive = Annotated[float, Field(gt=0), _Number, _Real]
+NonNegative = Annotated[float, Field(ge=0), _Number, _Real]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
 Ranges = Mapping[str, tuple[Any, ...] | None]
 """For each setting, its lowest and highest value, or the words to choose from. None takes a range away."""
@@ -99,6 +106,16 @@ class Config:
     """Episodes in one evaluation."""
     target_return: Real | None = None
     """Stop once an evaluation reaches this; without eval_every, once the last 20 training episodes do."""
+    best_by: Rescored[str] = "return"
+    """The score for the best checkpoint and early stopping: return, length or a tracked measure."""
+    best_mode: Rescored[Literal["max", "min"]] = "max"
+    """Whether the highest score is the best, or the lowest: max or min."""
+    target_score: Real | None = None
+    """Stop once an evaluation's score is as good as this."""
+    patience: Changeable[Size | None] = None
+    """Stop after this many evaluations in a row without a better score."""
+    min_delta: NonNegative = 0.0
+    """For patience: a score counts as better if it is so by more than this."""
 
 
 def with_values(config: Any, **values: Any) -> Any:

@@ -10,21 +10,32 @@ from typing import Any, Literal, get_args, get_origin
 from ..errors import RunError, unknown
 from . import other_names
 from .base import Config, describe
-from .settings import parse_yaml
+from .changes import OnResume, on_resume
+from .yaml_text import parse_yaml
 
 _SETTING: dict[str, Any] = {"action": "append", "nargs": "*", "metavar": "V", "default": argparse.SUPPRESS}
 
 
 def parse_with_settings(
-    parser: argparse.ArgumentParser, arguments: list[str], config_type: type[Config]
+    parser: argparse.ArgumentParser,
+    arguments: list[str],
+    config_type: type[Config],
+    *,
+    resuming: bool = False,
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The parser's own options, and the settings that were given."""
-    described = describe(config_type)
-    group = parser.add_argument_group("settings", "An env's preset may change these defaults.")
-    for field in dataclasses.fields(config_type):
-        has_default = field.default is not dataclasses.MISSING
+    """The parser's own options, and the settings that were given.
+
+    When `resuming`, the parser has `--steps` and `--device`, and the help lists only what can change.
+    """
+    described, own = describe(config_type), ("steps", "device") * resuming
+    about = "The run keeps these changes." if resuming else "An env's preset may change these defaults."
+    group = parser.add_argument_group("settings", about)
+    for field in (each for each in dataclasses.fields(config_type) if each.name not in own):
+        has_default = field.default is not dataclasses.MISSING and not resuming
         text = described[field.name][1] + (f" (default: {json.dumps(field.default)})" if has_default else "")
-        group.add_argument(_flag(field.name), **_SETTING, help=text.replace("%", "%%"))
+        hidden = resuming and on_resume(config_type, field.name) is OnResume.FIXED
+        text = argparse.SUPPRESS if hidden else text.replace("%", "%%")
+        group.add_argument(_flag(field.name), **_SETTING, help=text)
     words = [_normalized(word) for word in arguments]
     types = {name: info.annotation for name, (info, _) in described.items()}
     typed = {word.partition("=")[0] for word in words}
@@ -39,11 +50,11 @@ def parse_with_settings(
         name = extra[0].split("=")[0].removeprefix("--").replace("-", "_")
         if name in config_type.refused:
             return options, {name: None}
-        flags = ["--out", "--config", *map(_flag, described)]
+        flags = [*["--out", "--config"] * (not resuming), "--no-code", *map(_flag, described)]
         raise unknown(
             "flag", extra[0].split("=")[0], flags, f"`{parser.prog} {arguments[0]} --help` lists them."
         )
-    given = {name: uses for name, uses in vars(options).items() if name in types}
+    given = {name: uses for name, uses in vars(options).items() if name in types and name not in own}
     return options, {name: _joined(name, uses, types[name]) for name, uses in given.items()}
 
 

@@ -34,6 +34,11 @@ def _in_files(path: Path, seen: set[Path]) -> Iterator[str]:
         settings = read_settings(file)
         for name, value in settings.items():
             yield from (f"{name} names {each!r:.200}" for each in _in_value(name, value))
+        if earlier := settings.get("init_from"):
+            # It may lead on to one of that run's checkpoints.
+            start = Path(str(earlier)).expanduser()
+            for folder in (start, *(each.parent for each in start.parents if each.name == "checkpoint")):
+                yield from _in_files(folder, seen)
         if settings.get("algorithm") == "fqe":
             yield from _in_files(Path(str(settings.get("policy"))).expanduser(), seen)
         if file.name == "evolution.yaml":

@@ -4,6 +4,7 @@ A config is text, so it holds a label for each, and the label carries the object
 """
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from ..errors import RunError
 from .paths import absolute
 
 _PREFIX = "object:"
+_CODE = ("env", "eval_env", "encoder", "environment", "tools")
 
 
 class Label(str):
@@ -38,6 +40,8 @@ def labelled(value: Any, setting: str) -> Any:
         return lost
     if value is None or isinstance(value, str | int | float):
         return value
+    if setting in _CODE and type(value) in (dict, list) and not (setting in ("env", "eval_env") and value):
+        return value  # It is no code, so the setting's own check refuses it.
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     label = Label(_PREFIX + _title(value))
@@ -70,6 +74,12 @@ def unlabelled(config: Any, name: str) -> Any:
     """The setting `name`, with objects in place of their labels."""
     value = getattr(config, name)
     return tuple(map(object_of, value)) if isinstance(value, tuple) else object_of(value)
+
+
+def objects_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `settings` that hold an object, and so must be given again to open their run."""
+    entries = {name: value if isinstance(value, tuple) else [value] for name, value in settings.items()}
+    return {name: settings[name] for name, values in entries.items() if any(map(is_label, values))}
 
 
 def _one(value: Any, validate: Any, info: ValidationInfo) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import RunError, unknown
 from . import plugins
+from .objects import labelled
 
 if TYPE_CHECKING:
     from ..core.algorithm import Algorithm
@@ -77,11 +78,27 @@ ALGORITHMS = {
 }
 
 
+def name_of(algorithm: Any) -> str:
+    """What a run calls `algorithm`, which is a name or a class."""
+    if isinstance(algorithm, str):
+        return labelled(algorithm, "algorithm")
+    if not _is_algorithm(algorithm):
+        raise RunError(
+            f"The algorithm should be a name such as 'ppo', or a subclass of rl_trainers.Algorithm that has "
+            f"a `Config`, not {algorithm!r:.80}."
+        )
+    alike = (name for name, entry in ALGORITHMS.items() if entry.class_name == algorithm.__name__)
+    return next((name for name in alike if find(name) is algorithm), None) or labelled(algorithm, "algorithm")
+
+
+def _is_algorithm(found: Any) -> bool:
+    return isinstance(found, type) and hasattr(found, "snapshot") and hasattr(found, "Config")
+
+
 def find(name: str) -> "type[Algorithm]":
     """Imports the algorithm called `name`, which for one of the user's is `module:Class`."""
     if ":" in name:
-        found = plugins.load(name)
-        if not (isinstance(found, type) and hasattr(found, "snapshot") and hasattr(found, "Config")):
+        if not _is_algorithm(found := plugins.load(labelled(name, "algorithm"))):
             raise RunError(f"{name} should be a subclass of rl_trainers.Algorithm that has a `Config`.")
         return found
     if name not in ALGORITHMS:
@@ -94,3 +111,8 @@ def find(name: str) -> "type[Algorithm]":
 def callbacks_for(config: Any) -> list[Any]:
     """The callbacks that a run's settings ask for, such as loggers and videos."""
     return importlib.import_module("..reporting", __package__).callbacks_for(config)
+
+
+def predictor_for(name: str, algorithm: Any) -> Any:
+    """The function behind `Trainer.predict`."""
+    return importlib.import_module("..algorithms.prediction", __package__).Predictor(name, algorithm)

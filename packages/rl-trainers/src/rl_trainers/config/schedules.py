@@ -24,8 +24,11 @@ from .base import Config
 _COUNTS = ("epochs", "minibatch_size", "minibatches", "policy_delay", "target_interval", "horizon")
 # Real numbers that are used up when a run is built.
 _AT_START: tuple[str, ...] = ("alpha", "log_std", "v_min", "v_max", "prior", "lora_alpha", "priority_alpha")
-_AT_START += ("bin_limit", "desired_return", "checkpoint_seconds", "target_return")
+_AT_START += ("sde_log_std",)
+_AT_START += ("bin_limit", "desired_return", "checkpoint_seconds", "target_return", "worker_timeout")
+_ENV = "env."
 Holder = tuple[dict[str, Any], str, Varying]
+Curve = tuple[list[int], list[float]]
 
 
 class Schedules:
@@ -33,14 +36,17 @@ class Schedules:
 
     def __init__(self, algorithm: str, config: Config) -> None:
         self.config = copy.copy(config) if config.schedules else config
-        self._curves: dict[str, tuple[list[int], list[float]]] = {}
-        self._highest = {name: _checked(algorithm, config, name) for name in config.schedules}
+        self._curves = {name: _curve(name, points) for name, points in config.schedules.items()}
+        if env_curves(config) and not getattr(config, "_collects", False):
+            raise RunError(
+                f"{algorithm} steps no training env, so a schedule cannot set an attribute of one."
+            )
+        own = [name for name in config.schedules if not name.startswith(_ENV)]
+        self._highest = {name: _checked(algorithm, config, name) for name in own}
         self._values = dict(self._highest)
         self._holders: list[Holder] = []
         self._live = False
-        for name, points in config.schedules.items():
-            steps = sorted(points)
-            self._curves[name] = steps, [points[step] for step in steps]
+        for name in own:
             vars(self.config)[name] = Varying(partial(self._values.__getitem__, name))
 
     @contextmanager
@@ -53,7 +59,7 @@ class Schedules:
         self._values |= self._highest
         with self.live():
             yield built
-            self._holders = list(_holders(built)) if self._curves else []
+            self._holders = list(_holders(built)) if self._highest else []
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -69,7 +75,7 @@ class Schedules:
     def require_absent_from(self, policy: Any) -> None:
         """For a policy that workers get a copy of. Call it inside `building`."""
         for _, _, number in _holders([policy]):
-            name = next((name for name in self._curves if getattr(self.config, name) is number), "a setting")
+            name = next((name for name in self._highest if getattr(self.config, name) is number), "a setting")
             raise RunError(f"A schedule for {name} cannot reach workers. Use --workers 0.")
 
     def move_to(self, step: int) -> dict[str, float]:
@@ -82,6 +88,19 @@ class Schedules:
     def _assign(self) -> None:
         for attributes, key, number in self._holders:
             attributes[key] = number if self._live else number.read()
+
+
+def env_curves(config: Config) -> dict[str, Curve]:
+    """The schedules `env.NAME`, by the names of the attributes. The source of rollouts follows them."""
+    chosen = {name: points for name, points in config.schedules.items() if name.startswith(_ENV)}
+    return {name.removeprefix(_ENV): _curve(name, points) for name, points in chosen.items()}
+
+
+def _curve(name: str, points: dict[int, float]) -> Curve:
+    if not points:
+        raise RunError(f"The schedule for {name} is empty. Give it values at steps: {{0: 1, 1e5: 0}}.")
+    steps = sorted(points)
+    return steps, [points[step] for step in steps]
 
 
 def lr_factor(config: Config, step: int) -> float:
@@ -97,8 +116,6 @@ def lr_factor(config: Config, step: int) -> float:
 def _checked(algorithm: str, config: Config, name: str) -> float:
     """The highest value of a setting's schedule, once both its ends are known to be valid."""
     values = config.schedules[name].values()
-    if not values:
-        raise RunError(f"The schedule for {name} is empty. Give it values at steps: {{0: 1, 1e5: 0}}.")
     others = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     for value in (min(values), max(values)):
         changed = settings.validate(algorithm, type(config), others | {name: value}, {name: " in schedules"})

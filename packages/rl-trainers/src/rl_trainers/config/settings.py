@@ -13,28 +13,16 @@ from ruamel.yaml import YAML, YAMLError
 
 from ..errors import RunError, unknown
 from ..runs import migrations
-from . import other_names, registry
+from . import other_names, registry, zoo
 from .base import Config, describe
-
-MAX_FILE_BYTES = 2**20
-
-
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    """YAML 1.2, in which `3e-4` is a number, `no` is a word and a repeated key is an error."""
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{origin}, line {mark.line + 1}" if mark else origin
-        problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise RunError(f"{where}: not valid YAML: {problem}") from None
+from .implied import implied
+from .yaml_text import parse_yaml as parse_yaml
+from .yaml_text import read_yaml
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The settings in a config file, which may be the `config.yaml` of a run."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise RunError(f"{path} is larger than 1 MiB, the limit for a config file.")
-    settings = parse_yaml(path.read_bytes(), str(path))
+    settings = read_yaml(path)
     if settings is None:
         return {}
     if not isinstance(settings, dict):
@@ -53,12 +41,16 @@ def _completed(settings: dict[str, Any], config_type: type[Config]) -> dict[str,
     return getattr(config_type, "completed", dict)(settings) if isinstance(settings, _Saved) else settings
 
 
-def read_saved(path: Path) -> tuple[str, dict[str, Any]]:
-    """The algorithm and the other settings in the config of a run or a population."""
+def read_saved(path: Path, algorithm: str | None = None) -> tuple[str, dict[str, Any]]:
+    """The algorithm and the other settings in the config of a run or a population.
+
+    `algorithm` stands in for the one that the file names, as a class that was given from Python must.
+    """
     saved = read_settings(path)
     if "algorithm" not in saved:
         raise RunError(f"{path} does not say what was trained. Add a line such as `algorithm: ppo`.")
-    algorithm = str(saved.pop("algorithm"))
+    algorithm = algorithm or str(saved["algorithm"])
+    del saved["algorithm"]
     return algorithm, _completed(saved, registry.find(algorithm).Config)
 
 
@@ -89,16 +81,23 @@ def preset(algorithm: str, env: object) -> dict[str, Any]:
 
 def resolve(algorithm: str, config_type: type[Config], file: Path | None, flags: Mapping[str, Any]) -> Config:
     """Flags beat the file, which beats the preset for the env, which beats the defaults."""
-    from_file = _completed(read_settings(file), config_type) if file else {}
+    names = describe(config_type)
+    flags = other_names.translated(flags, names)
+    if file and zoo.is_zoo_file(file):
+        from_file = zoo.read(file, algorithm, flags)
+    else:
+        from_file = _completed(read_settings(file), config_type) if file else {}
     named = from_file.pop("algorithm", algorithm)
     if named != algorithm:
         raise RunError(f"{file} is a config for {named}, not for {algorithm}.")
-    names = describe(config_type)
     from_file = other_names.translated(from_file, names, f" in {file}")
-    flags = other_names.translated(flags, names)
     given = from_file | flags
     origins = {name: f" in {file}" for name in from_file if name not in flags}
-    return validate(algorithm, config_type, preset(algorithm, given.get("env")) | given, origins)
+    given = implied(algorithm, config_type, given, read_settings) | given
+    env = given.get("env")
+    return validate(
+        algorithm, config_type, preset(algorithm, env if isinstance(env, str) else "") | given, origins
+    )
 
 
 def validate(
@@ -134,6 +133,6 @@ def to_yaml(algorithm: str, config: Config) -> str:
     yaml.representer.add_multi_representer(str, lambda writer, label: writer.represent_str(str(label)))
     try:
         yaml.dump(migrations.stamped({"algorithm": algorithm} | dataclasses.asdict(config)), text)
-    except YAMLError as error:
+    except (YAMLError, RecursionError) as error:
         raise RunError(f"Settings must be plain numbers, text, lists and dicts: {error}") from None
     return text.getvalue()

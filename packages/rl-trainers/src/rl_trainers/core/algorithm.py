@@ -66,6 +66,8 @@ class Algorithm(nn.Module, ABC):
         """In a list, which the parts of an algorithm can share."""
         self._fast_path: Any = None
         """The trainer's, while it runs."""
+        self._changed: frozenset[str] = frozenset()
+        """While a source loads a checkpoint: the settings that had other values when that was saved."""
 
     @property
     def updates(self) -> int:

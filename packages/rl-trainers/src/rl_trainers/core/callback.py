@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Callback:
     """Override what you need, and pass it to `Trainer.run`. Any hook may call `trainer.stop()`.
 
-    Under torchrun, hooks run in the first process only.
+    `trainer.envs` reaches the training envs. Under torchrun, hooks run in the first process only.
     """
 
     def on_start(self, trainer: "Trainer") -> None:

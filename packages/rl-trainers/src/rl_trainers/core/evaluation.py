@@ -16,15 +16,21 @@ class Returns(list[float]):
         self.lengths = [length for part in parts for length in part.lengths]
         self.cut = sum(part.cut for part in parts)
         """How many episodes were stopped at `eval_max_steps`."""
-        self.tracked: dict[str, float] = {}
+        names = dict.fromkeys(name for part in parts for name in part.tracked)
+        given = {name: [x for part in parts for x in part.tracked.get(name, ())] for name in names}
+        self.tracked = {name: float(np.nanmean(values)) for name, values in given.items()}
         """Each measure's mean over the episodes that gave it."""
 
 
 def summarize(returns: Sequence[float]) -> dict[str, float]:
     """An algorithm of the user's may give a plain list, which has only a mean and a spread."""
-    with np.errstate(invalid="ignore"):
-        metrics = {"eval_return": statistics.fmean(returns), "eval_return_std": float(np.std(returns))}
+    with np.errstate(all="ignore"):
+        metrics = {"eval_return": _mean(returns), "eval_return_std": float(np.std(returns))}
     if isinstance(returns, Returns):
         metrics |= {"eval_length": float(np.mean(returns.lengths)), "eval_cut": returns.cut}
         metrics |= {f"eval/{name}": value for name, value in returns.tracked.items()}
     return metrics
+
+
+def _mean(values: Sequence[float]) -> float:
+    return statistics.fmean(values) if np.isfinite(values).all() else float(np.mean(values))

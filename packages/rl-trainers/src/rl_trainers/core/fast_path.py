@@ -99,7 +99,7 @@ class FastPath:
     def summary(self) -> dict[str, str]:
         """For each part that has run: "captured", or why it was not."""
         used = [(part, each) for part, each in self._captures if part and (each.used or each.reason)]
-        reasons = {part: capture.reason for part, capture in used if capture.reason}
+        reasons = {part: capture.obstacle for part, capture in used if capture.obstacle}
         parts = {part: reasons.get(part, "captured") for part, _ in used} | self.elsewhere
         return {part: parts[part] for part in ("update", "acting", "rollout") if part in parts}
 

@@ -1,7 +1,8 @@
-"""Shows how a run is doing on standard error: a bar on a terminal, and plain lines elsewhere."""
+"""Shows how a run is doing: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import time
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -20,10 +21,13 @@ class ProgressReport:
             TextColumn("{task.description}", markup=False),
             console=self._console,
             auto_refresh=False,
-            disable=quiet or not self._console.is_interactive,
+            disable=quiet or not self._console.is_interactive or self._console.is_jupyter,
         )
         self._task = self._bar.add_task("", total=total, completed=steps)
-        self._interval = SECONDS_BETWEEN_LINES if self._bar.disable else SECONDS_BETWEEN_BARS
+        self._output: Any = None
+        """In a notebook, the one output that shows the bar."""
+        plain = self._bar.disable and (quiet or not self._console.is_jupyter)
+        self._interval = SECONDS_BETWEEN_LINES if plain else SECONDS_BETWEEN_BARS
         self._started = self._shown = time.monotonic()
 
     def __enter__(self) -> "ProgressReport":
@@ -52,7 +56,20 @@ class ProgressReport:
         score = "-" if mean_return is None else f"{mean_return:,.2f}"
         pace = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
         text = f"{steps:,}/{self._total:,} steps  return {score}  {pace} steps/s  {left} left"
-        if self._bar.disable:
+        if self._console.is_jupyter:
+            self._show_in_notebook(text)
+        elif self._bar.disable:
             self._console.print(text)
         else:
             self._bar.update(self._task, completed=steps, description=text, refresh=True)
+
+    def _show_in_notebook(self, text: str) -> None:
+        """Rich's own bar needs ipywidgets there, and is gone when the notebook is opened again."""
+        from IPython.display import display
+
+        bar = f'<progress value="{self._steps}" max="{self._total}"></progress>'
+        data = {"text/plain": text, "text/html": f'{bar} <code style="white-space: pre">{text}</code>'}
+        if self._output is None:
+            self._output = display(data, raw=True, display_id=True)
+        else:
+            self._output.update(data, raw=True)

@@ -11,6 +11,7 @@ from rl_envs import Env, TensorEnv
 
 from ..capture.captured import Capture
 from ..capture.varying import in_python
+from ..config.schedules import env_curves
 
 MakeCapture = Callable[[str, Callable[..., Any]], Capture]
 """Takes the name of a part, and its function."""
@@ -36,7 +37,7 @@ def captured_acting(
     else:
         make_capture = partial(fast_path.capture, reuse=reuse)
     if config._env_on == config.device:
-        make_env = partial(_scanning_env, make_env, make_capture)
+        make_env = partial(_scanning_env, make_env, make_capture, scheduled=bool(env_curves(config)))
     return make_env, _CapturedPolicy(policy, make_capture)
 
 
@@ -44,9 +45,11 @@ def _in_worker(device: str, reason: str | None, _: str, function: Callable[..., 
     return Capture(function, device, reason=reason)
 
 
-def _scanning_env(make_env: Callable[[], Env], make_capture: MakeCapture) -> Env:
+def _scanning_env(make_env: Callable[[], Env], make_capture: MakeCapture, *, scheduled: bool) -> Env:
     env = make_env()
     in_torch = isinstance(env, TensorEnv)
+    if in_torch and scheduled:
+        return env  # A recording holds the env's attributes, and would have to be made anew for each rollout.
     env.scan_with(lambda step: make_capture("rollout" if in_torch else "acting", step).scan, in_python)
     return env
 

@@ -1,5 +1,7 @@
 """Sums over episodes that span rollouts."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -16,6 +18,12 @@ class EpisodeSum(nn.Module):
         super().__init__()
         self.gamma = gamma
         self.register_buffer("carried", torch.zeros(num_envs, *shape, dtype=torch.float64))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """With another number of envs, all episodes are new."""
+        if (key := f"{prefix}carried") in state and len(state[key]) != len(self.carried):
+            state[key] = torch.zeros_like(self.carried)
+        super()._load_from_state_dict(state, prefix, *others)
 
     def forward(self, rollout: TensorDict, quantity: Tensor) -> Tensor:
         env_id, terms = rollout.get("env_id")[:, 0], quantity.double().movedim(1, -1)

@@ -13,9 +13,10 @@ from rl_buffers import Mix
 from rl_buffers.datasets import Dataset
 
 from ..config.base import Count, Fraction
+from ..config.changes import Changeable
 from ..errors import RunError
 from ..runs.state_file import load_state, save_state
-from .datasets import DataSettings, open_dataset, reseed
+from .datasets import RecordedSettings, open_dataset, reseed
 from .replay import Buffered
 
 _STATE = "dataset.safetensors"
@@ -71,7 +72,7 @@ class Recorded:
         self._agent.schedule(self.steps)
 
     def close(self) -> None:
-        """The mapping goes with this object."""
+        self._agent.task.source_closed()
 
 
 def _with_blank_memory(agent: Any, batch: TensorDict) -> TensorDict:
@@ -82,13 +83,17 @@ def _with_blank_memory(agent: Any, batch: TensorDict) -> TensorDict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FineTuningSettings(DataSettings):
-    offline_steps: Count | None = None
+class FineTuningSettings(RecordedSettings):
+    offline_steps: Changeable[Count | None] = None
     """After this many gradient steps the run also acts in the env, and further steps are the env's."""
     offline_ratio: Fraction = 0.5
     """From then on: the share of each batch that comes from the dataset."""
     warmup_steps: Count = 0
     """From then on: steps of random actions before learning goes on."""
+
+    @property
+    def _collects(self) -> bool:
+        return self.offline_steps is not None
 
 
 class FineTuning(Recorded):
@@ -104,6 +109,7 @@ class FineTuning(Recorded):
         online = self._online or self._go_online(self.steps)
         yield from online.advance()
         self.steps, self.finished, self.sample_seconds = online.steps, online.finished, online.sample_seconds
+        self.reports = online.reports
 
     def _go_online(self, since: int) -> "_Mixed":
         self._online = _Mixed(self._agent, self.dataset, since, self._batch_size, **self._options)
@@ -120,12 +126,17 @@ class FineTuning(Recorded):
     def _restore(self, state: dict[str, Any], folder: Path) -> None:
         super()._restore(state, folder)
         if state["online_since"] is not None:
+            if "offline_steps" in self._agent._changed:
+                raise RunError(
+                    f"offline_steps cannot change: the run went online at step {state['online_since']:,}."
+                )
             with torch.random.fork_rng([]):  # A new buffer draws its seed, which this one did long ago.
                 self._go_online(state["online_since"]).load(folder)
 
     def close(self) -> None:
         if self._online is not None:
             self._online.close()
+        super().close()
 
 
 class _Mixed(Buffered):

@@ -1,5 +1,6 @@
 """Batches from a replay buffer that fresh rollouts keep filling."""
 
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rl_buffers import DeviceBuffer, Hindsight, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
+from rl_buffers import DeviceBuffer, NStep, Prioritized, ReplayBuffer, Slices, Steps, Storage
 
-from ..errors import RunError
+from ..errors import Damaged, RunError
 from ..networks.encoder import is_image
 from ..networks.leaves import leaves
 from ..networks.trunk import Trunk
@@ -37,6 +38,12 @@ class Buffered(Rollouts):
         self._moves = config._buffer_on != config.device
         images = any(is_image(leaf) for _, leaf in leaves(agent.task.observation_spec, "observation"))
         once = "observation" if images else ()
+        try:
+            torch.empty(0, device=self._rows_device())
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise RunError(
+                f"buffer_device is {config.buffer_device!r}, which torch cannot use here: {error}"
+            ) from None
         options["storage"] = Storage(self._rows_device(), once=once, frames=agent.task.frames)
         try:
             self._buffer = ReplayBuffer(config.buffer_size, **options)
@@ -92,11 +99,11 @@ class Buffered(Rollouts):
 
     def load(self, folder: Path) -> None:
         super().load(folder)
-        saved = self._read(folder, read_only=self._memory_changed)
-        if self._memory_changed:
-            self._copy(saved, saved.ids(), 0)
+        saved = self._read(folder, read_only=True, verify=False)
+        if self._memory_changed or saved.capacity != self._buffer.capacity:
+            self._copy(self._read(folder, read_only=True), saved.ids(), 0, blank=self._memory_changed)
         else:
-            self._buffer = saved
+            self._buffer = self._read(folder, read_only=False)
 
     @property
     def _next_id(self) -> int:
@@ -107,20 +114,20 @@ class Buffered(Rollouts):
         """Adds the steps from `first_id` on that another run has saved. Each call needs its own `number`."""
         other = self._read(checkpoint, read_only=True)
         ids = other.ids()
-        self._copy(other, ids[ids >= first_id], (number + 1) * _STREAMS)
+        self._copy(other, ids[ids >= first_id], (number + 1) * _STREAMS, blank=True)
 
-    def _read(self, folder: Path, *, read_only: bool) -> ReplayBuffer:
+    def _read(self, folder: Path, *, read_only: bool, verify: bool = True) -> ReplayBuffer:
         try:
-            return ReplayBuffer.load(folder / _BUFFER, read_only=read_only, **self._options)
+            return ReplayBuffer.load(folder / _BUFFER, read_only=read_only, verify=verify, **self._options)
         except (ValueError, MemoryError) as error:
-            raise RunError(str(error)) from error
+            raise (Damaged if re.search("corrupt|truncated", str(error)) else RunError)(str(error)) from error
 
-    def _copy(self, buffer: ReplayBuffer, ids: torch.Tensor, stream_offset: int) -> None:
-        """What other networks remembered means nothing to these, so it is replaced by an empty memory."""
+    def _copy(self, buffer: ReplayBuffer, ids: torch.Tensor, stream_offset: int, *, blank: bool) -> None:
+        """What other networks remembered means nothing to these, so `blank` gives an empty memory."""
         size = max((m.state_size for m in self._agent.modules() if isinstance(m, Trunk)), default=0)
         for chunk in ids.split(_COPIED_AT_ONCE) if len(ids) else ():
             steps = buffer.get(chunk).exclude("index")
-            if "memory" in steps:
+            if blank and "memory" in steps:
                 steps.update(steps.select("memory").apply(lambda old: old.new_zeros(*old.shape[:-1], size)))
             streams = steps.get("env_id").add_(stream_offset)
             for stream in streams.unique():
@@ -132,8 +139,12 @@ def replayed(agent: Any) -> tuple[int, dict[str, Any]]:
     config = agent.config
     options: dict[str, Any] = {"unit": NStep(config.n_step, config.gamma) if config.n_step > 1 else Steps()}
     if config.hindsight:
-        goals = getattr(agent, "goals", None) or Goals(agent.task)
-        options["hindsight"] = Hindsight(goals.reward, goals.terminated, config.hindsight)
+        # Release 0.1 stored no infos, and a dataset has none.
+        with_info = config.network_version > 1 and not hasattr(config, "dataset")
+        with torch.random.fork_rng([]):
+            goals = Goals(agent.task, with_info=with_info)
+        agent.task.close_with_source(goals)
+        options["hindsight"] = goals.hindsight(config.hindsight)
     if config.memory == "none":
         return config.batch_size, options
     unit = Slices(config.sequence_length, pad=True, burn_in=config.burn_in)

@@ -9,16 +9,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_collectors import Collector, WorkerError
-
-from ..errors import RunError
 from ..runs.metrics import Unread, require_finite
 from ..runs.state_file import load_state, save_state
-from .acting import captured_acting
+from .collecting import Collecting
 from .episodes import EpisodeSum
 
 _STATE = "rollouts.safetensors"
-_CHECKED = ("observation", "action", ("next", "reward"))
+_CHECKED = ("observation", "action", ("next", "reward"), ("next", "observation"))
 _COUNTED = ("env_id", "is_init", ("next", "reward"), ("next", "done"))
 
 
@@ -33,16 +30,17 @@ class Rollouts:
         config = agent.config
         self._agent, self._memory_changed = agent, False
         self.finished: list[tuple[float, int]] = []
+        self.reports: list[dict[str, float]] = []
+        """The task's own measures in those episodes, and any stage, for metrics.csv."""
+        self._collecting = self._same_episodes = False
         self._sums = EpisodeSum(config.num_envs, shape=(2,))
         self._uncounted: list[TensorDict] = []
         in_place = config._env_on == config.device and not config.workers
         arrives_there = in_place or config.device == config._env_on == "cpu"
         self._on_cpu = config.device == config._env_on == "cpu"
-        self._stays_on_gpu = in_place and config.device != "cpu" and not episodes
+        self._stays_on_gpu = in_place and config.device != "cpu" and not episodes and not config.stages
         self._unread: Unread | None = None
         self._totals: Tensor | None = None
-        workers = max(config.workers, 1)
-        envs_per_batch = config.num_envs if config.sync else config.num_envs // workers
         self._observe: Any = lambda rollout: agent.observe(rollout)
         self._inspect: Any = self._inspected
         self._reuse = vars(type(self)).get("_keeps_no_rollout", False)
@@ -50,25 +48,8 @@ class Rollouts:
             self._inspect = fast_path.capture("", self._inspect, reuse=True)
             if config.normalize_observations or config.curiosity:
                 self._observe = fast_path.capture("", self._observe, reuse=True)
-        make_env = agent.task.maker(config.num_envs // workers)
-        make_env, policy = captured_acting(agent, make_env, reuse=self._reuse)
-        try:
-            self._collector = Collector(
-                make_env,
-                policy,
-                frames_per_batch=envs_per_batch * config.rollout_steps,
-                workers=config.workers,
-                seed=agent.data_seed,
-                sync=config.sync,
-                backend=config.backend,
-                max_staleness=None if config.sync or episodes else config.max_staleness,
-                random_frames=agent.random_steps,
-                episodes=episodes,
-                restarts=config.restarts,
-                storage_device=None if arrives_there else config.device,
-            )
-        except (ValueError, ImportError, RuntimeError) as error:
-            raise RunError(str(error)) from error
+        storage = None if arrives_there else config.device
+        self._collector = Collecting(agent, episodes=episodes, reuse=self._reuse, storage_device=storage)
 
     @property
     def steps(self) -> int:
@@ -80,23 +61,25 @@ class Rollouts:
         agent, config = self._agent, self._agent.config
         if config.schedules:
             agent.schedule(self.steps)  # The settings that it reads have moved.
-        try:
-            rollout = next(self._collector)
-        except WorkerError as error:
-            raise RunError(str(error)) from error
+        collector = self._collector
+        self._collecting = True  # It stays so if this is interrupted, and then the envs are not saved.
+        rollout = collector.collect(self.steps)
+        self._collecting, self.reports = False, collector.reports()
         # Checked now, or a replay buffer would carry the fault into a checkpoint before any loss met it.
         if self._unread is not None:
             self._unread.add_data(rollout.select(*_CHECKED))
             self._uncounted.append(rollout.select(*_COUNTED).clone())
         else:
             self._count_episodes(rollout)
+            if self.finished:
+                collector.judge(self.finished)
         if (limit := config.reward_clip) is not None:
             rollout.get(("next", "reward")).clamp_(-limit, limit)
         yield from self._batches(rollout)
         # Only now may normalisers move: the update had to see observations as the acting policy saw them.
         self._observe(rollout)
         agent.schedule(self.steps)
-        self._collector.update_weights()
+        collector.update_weights()
 
     def _defer(self) -> Unread | None:
         """Rollouts that stay on a GPU are then checked through the result, and counted by `_catch_up`."""
@@ -142,30 +125,16 @@ class Rollouts:
 
     def save(self, folder: Path) -> None:
         """Writes the state of the envs and the collector into a checkpoint's `folder`."""
-        state = {"collector": self._collector.state_dict(), "sums": self._sums.state_dict()}
+        state = self._collector.state_dict(envs=not self._collecting) | {"sums": self._sums.state_dict()}
         save_state(state | {"memory": self._agent._memory_layout()}, folder / _STATE)
 
     def load(self, folder: Path) -> None:
-        """The networks may have been changed since the save, as evolution does."""
+        """The networks may have been changed since the save, as evolution does. So may the settings."""
         state, layout = load_state(folder / _STATE), self._agent._memory_layout()
-        saved = state["collector"]
         self._memory_changed = state.get("memory", layout) != layout
-        if self._memory_changed:
-            saved = self._with_new_episodes(saved)
-        saved["weights"]["policy"] = None  # Workers get the agent's present weights.
-        try:
-            self._collector.load_state_dict(saved)
-        except ValueError as error:
-            raise RunError(f"{folder} does not fit the run's config.yaml. Was that edited? {error}") from None
+        self._same_episodes = self._collector.load(state, anew=self._memory_changed, origin=folder)
         self._sums.load_state_dict(state["sums"])
         self._agent.schedule(self.steps)
-
-    def _with_new_episodes(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """The state of this unused collector, with the counts of the saved one."""
-        fresh = self._collector.state_dict()
-        for stream, earlier in zip(fresh["scheduler"]["streams"], saved["scheduler"]["streams"], strict=True):
-            stream["steps"] = earlier["steps"]
-        return fresh | {"frames": saved["frames"], "weights": saved["weights"]}
 
     def close(self) -> None:
         """Ends the workers and closes the envs."""

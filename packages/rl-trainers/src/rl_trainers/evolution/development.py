@@ -17,6 +17,7 @@ from typing import Any, Literal
 from ..algorithms.agent import Agent
 from ..config import registry, settings
 from ..config.base import Config
+from ..config.objects import objects_in
 from ..core.algorithm import Algorithm
 from ..core.randomness import Randomness
 from ..core.trainer import Trainer
@@ -74,7 +75,7 @@ def _develop(job: Job) -> Member:
         write_birth(partial, born)
         partial.rename(path)
     member = read_birth(path)
-    trainer = Trainer.load(path, steps=job.settings["steps"])
+    trainer = _open(path, job, steps=job.settings["steps"])
     as_built, genome = _as_built(trainer.config, trainer.algorithm), Genome(type(trainer.config), job.ranges)
     genome.check_networks(as_built)
     member.genes = genome.values(as_built)
@@ -85,6 +86,10 @@ def _develop(job: Job) -> Member:
         member.error = str(error).partition(" The last good checkpoint")[0]
     member.steps = trainer.steps
     return member
+
+
+def _open(path: Path, job: Job, **changes: Any) -> Trainer:
+    return Trainer.load(path, **objects_in({"algorithm": job.algorithm, **job.settings}), **changes)
 
 
 def _found(job: Job, path: Path) -> Member:
@@ -103,7 +108,7 @@ def _found(job: Job, path: Path) -> Member:
     RunFolder.create(path, "", settings.to_yaml(job.algorithm, config))
     member = Member(job.name, None, "drawn" if job.fate == "drawn" else "given", {})
     with suppress(NotFinite):  # Its training is about to fail too, and to say why.
-        member.baseline, member.baseline_noise = _score(Trainer.load(path), job)
+        member.baseline, member.baseline_noise = _score(_open(path, job), job)
     return member
 
 
@@ -132,7 +137,7 @@ def _breed(job: Job, parent: Member, path: Path) -> Member:
 
 def _mutate(job: Job, folder: RunFolder) -> str:
     """Turns a copy of the parent's run into its child's. Returns the kind of mutation that was made."""
-    parent, random = Trainer.load(folder.path), Random(job.seed)
+    parent, random = _open(folder.path, job), Random(job.seed)
     config, child = parent.config, parent.algorithm
     genome, as_built = Genome(type(config), job.ranges), _as_built(config, child)
     possible = {"none", *["weights"] * (not config.scalars_only)}
@@ -151,7 +156,7 @@ def _mutate(job: Job, folder: RunFolder) -> str:
             (config, child), kind = (changed, kind) if changed else ((config, child), "none")
     file = _latest(folder) / STATE
     state = load_state(file) | {"algorithm": child.snapshot(), "randomness": randomness.state_dict()}
-    state["tally"]["best_return"] = None
+    state.pop("settings", None)  # They are the parent's, and the child's may differ in any way.
     folder.checkpoints.best.unlink(missing_ok=True)
     for earlier in folder.checkpoints.all()[:-1]:
         shutil.rmtree(earlier)  # They may not fit the new config.
@@ -192,7 +197,7 @@ def _shapes(algorithm: Algorithm) -> dict[str, Any]:
 
 def _share_replay(job: Job, folder: RunFolder) -> int:
     """Returns the id in the buffer from which on the steps will be this member's own."""
-    trainer, checkpoint = Trainer.load(folder.path), _latest(folder)
+    trainer, checkpoint = _open(folder.path, job), _latest(folder)
     with Randomness(job.seed, trainer.config.device).active(), closing(trainer.algorithm.source()) as source:
         assert isinstance(source, Buffered)
         source.load(checkpoint)

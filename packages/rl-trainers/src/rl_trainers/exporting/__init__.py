@@ -5,26 +5,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDict
+from torch import nn
 
 from rl_collectors import MCTS
+from rl_envs.columns import from_tensordict
+from rl_envs.transforms import TargetReturn
 
 from ..algorithms.agent import Agent
+from ..algorithms.offline.history import SPENT, ConditionedTask
 from ..config import registry, settings
 from ..core.randomness import Randomness
 from ..core.trainer import Trainer
 from ..errors import RunError
+from ..networks.trunk import Trunk
 from ..reporting.files import file_kind, replacing
 from ..runs.run_folder import RunFolder
 from .formats import FORMATS, trace
 from .portable import Portable
-from .trial import compare, play
+from .preprocessing import divide
+from .trial import StandIn, compare, play
 
 FORMAT = 1
 """Of policy.json and of the inputs and outputs that it describes, which users' own programs read."""
-_ATARI = (
-    "Hold each action for 4 frames of an emulator with frameskip=1. observation is the last 2 of those "
-    "screens, and at the start of an episode the first screen twice."
-)
 
 
 def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any
         raise RunError(f"{name} acts in no env, so it has no policy to export.")
     trainer = Trainer.load(run, device="cpu", checkpoint=checkpoint)
     agent: Any = trainer.algorithm
-    policy, atari = trainer.policy(), agent.config.preprocess == "atari"
+    policy = trainer.policy()
     if isinstance(policy, MCTS):
         raise RunError(
             "This policy is a tree search, which needs the env's rules and cannot be exported. To export "
@@ -47,15 +50,14 @@ def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any
             f"different actions and set precision: float32 in {run / 'config.yaml'}."
         )
     with Randomness(0, "cpu").active(), torch.no_grad():
-        env, rollout = play(agent, policy)
-        portable = Portable(policy, env, rollout[:, 0], atari=atari)
+        portable, played, usage = _prepared(agent, policy)
         described = {"format": FORMAT, "algorithm": name, "env": agent.config.env, "steps": trainer.steps}
-        described |= portable.describe() | ({"usage": _ATARI} if atari else {})
+        described |= portable.describe() | ({"usage": " ".join(usage)} if usage else {})
         with replacing(out) as partial:
             try:
                 kind.save(trace(portable), portable, json.dumps(described), partial)
                 act = kind.load(partial, portable)
-                agreeing, total = compare(act, portable, rollout)
+                agreeing, total = compare(act, portable, played)
             except RunError:
                 raise
             except Exception as error:
@@ -67,6 +69,25 @@ def export(run: Path, out: Path, checkpoint: str | None = None) -> dict[str, Any
                     "so nothing was written. Does it draw random numbers, or keep state outside `memory`?"
                 )
     return described | {"agreeing": agreeing, "compared": total}
+
+
+def _prepared(agent: Agent, policy: nn.Module) -> tuple[Portable, TensorDict, list[str]]:
+    """The function to export, the steps to try it on, and what its caller must do."""
+    task, config = agent.task, agent.config
+    for module in policy.modules():
+        if isinstance(module, Trunk):
+            module.privileged = None
+    whole = task.transformed(StandIn(task.inner_specs))
+    preprocessing = divide(whole.simulator_specs, whole.transforms, atari=config.preprocess == "atari")
+    env, beside = StandIn(preprocessing.specs), [SPENT] * isinstance(task, ConditionedTask)
+    played = play(
+        env.append(*preprocessing.included, *(TargetReturn(0.0, key) for key in beside)), policy, beside
+    )
+    usage = preprocessing.usage
+    if config.wrappers:
+        names = ", ".join(each if isinstance(each, str) else next(iter(each)) for each in config.wrappers)
+        usage = [f"Wrap the env as the run did: {names}.", *usage]
+    return Portable(policy, preprocessing, from_tensordict(played["given"][:, 0])), played, usage
 
 
 def _cause(error: BaseException) -> str:

@@ -58,7 +58,12 @@ def _symbolic(length: Callable[[Any], int]) -> Callable[[Any], Any]:
 
 
 def _save_program(program: ExportedProgram, portable: Portable, description: str, path: Path) -> None:
-    program.example_inputs = None  # They would be stored as a pickle.
+    # Only given examples does torch check a dict's entries by name and not by position. It stores them with
+    # `torch.save`, so a file without a dict goes without them.
+    named = any(isinstance(each, dict) for each in portable.example.values())
+    blank = tuple(map_leaves(torch.zeros_like, each) for each in portable.example.values())
+    program.example_inputs = (blank, {}) if named else None
+    program._guards_code = []  # They would refuse a batch of one.
     with _quietly():
         torch.export.save(program, path, extra_files={DESCRIPTION: description})
 

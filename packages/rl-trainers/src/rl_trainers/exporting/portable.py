@@ -1,21 +1,21 @@
 """A policy as a pure function of tensors, with the preprocessing that the run put before it."""
 
-from typing import Any
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, cast
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_envs import Env
 from rl_envs.columns import Columns, from_tensordict, leaves, lookup, map_leaves, to_tensordict
-from rl_envs.transforms import Grayscale, Resize
 
 from ..algorithms.offline.history import SPENT
 from ..errors import RunError
+from ..networks.leaves import Path
+from .preprocessing import Preprocessing, observed
 
-SCREENS = "screens"
-"""Where a state holds the emulator's last two screens."""
-_FRAMES = "atari_frames"
+_WINDOWS = "windows"
+"""Where the frames that transforms keep lie among what is carried."""
 
 
 class Portable(nn.Module):
@@ -24,30 +24,37 @@ class Portable(nn.Module):
     All that is carried from step to step lies in one vector, which is zeros at the start of an episode.
     """
 
-    def __init__(self, policy: nn.Module, env: Env, first: TensorDict, *, atari: bool) -> None:
-        """`first` is a step that `policy` took in `env`."""
+    def __init__(self, policy: nn.Module, preprocessing: Preprocessing, first: Columns) -> None:
+        """`first` is a batch of states before `preprocessing`."""
         super().__init__()
-        self.policy, self._atari = policy, atari
-        self._screen_steps = [step.observe for step in env.transforms if isinstance(step, Grayscale | Resize)]
-        state = first.select(*env.state_spec, "is_init").exclude(SCREENS)
-        self._keys = [key for key in env.state_spec if key != SCREENS and _is_read(policy, state, key)]
-        self._observation_starts = {} if atari else _starts(env.observation_spec)
-        self._action_starts = _starts(env.action_spec)
-        carried = from_tensordict(policy(state.clone()).get("next", {}))
-        if any(leaf.dtype != torch.float32 for _, leaf in leaves(carried)):
+        self.policy, self.chain = policy, nn.ModuleList(preprocessing.included)
+        specs, shifts = preprocessing.specs, preprocessing.at_simulator
+        self._observation_starts = _starts(specs.state.get("observation"), "observation") if shifts else {}
+        self._action_starts = _starts(specs.action, "action") if shifts else {}
+        self._paths = [path for path, _ in leaves(first)]
+        for path in self._paths:
+            fewer = [other for other in self._paths if other != path]
+            if path[0] != "action_mask" and self._suffice(fewer, first):
+                self._paths = fewer
+        action, carried = self._act(_only(self._paths, first), {})
+        if any(leaf.dtype != torch.float32 for path, leaf in leaves(carried) if path[0] != _WINDOWS):
             raise RunError("Cannot export a policy that carries anything but float32 from step to step.")
-        if atari:
-            carried[_FRAMES] = {"earlier": state["observation"][:, 1:], "started": state["is_init"]}
         self._carried = map_leaves(lambda leaf: leaf.shape[1:], carried)
         self._sizes = [shape.numel() for _, shape in leaves(self._carried)]
-        self.example = self.inputs(first, torch.zeros(len(first), sum(self._sizes)))
+        self.example = self.inputs(first, torch.zeros(_count(action), sum(self._sizes)))
         self.example_output = self.outputs(self(*self.example.values()))
 
-    def inputs(self, step: TensorDict, memory: Tensor) -> Columns:
-        """The arguments of `forward`, by name, for a step of the run's env."""
-        given = {key: from_tensordict(step[key]) for key in self._keys}
-        observation = step[SCREENS] if self._atari else given["observation"]
-        given["observation"] = _shifted(observation, self._observation_starts, 1)
+    def _suffice(self, paths: list[Path], state: Columns) -> bool:
+        """An env may show more than the policy needs, such as what only critics see."""
+        try:
+            self._act(_only(paths, state), {})
+        except Exception:
+            return False
+        return True
+
+    def inputs(self, state: Columns, memory: Tensor) -> Columns:
+        """The arguments of `forward`, by name."""
+        given = _shifted(_only(self._paths, state), self._observation_starts, 1)
         if SPENT in given:
             given["earned"] = -given.pop(SPENT)
         return map_leaves(torch.Tensor.contiguous, given | ({"memory": memory} if self._sizes else {}))
@@ -57,38 +64,33 @@ class Portable(nn.Module):
         return {"action": result[0], "next_memory": result[1]} if self._sizes else {"action": result}
 
     def simulators_action(self, action: Any) -> Any:
-        return _shifted(action, self._action_starts, 1)
+        steps: Any = self.chain
+        for step in reversed(steps):
+            action = step.invert(action)
+        return _shifted({"action": action}, self._action_starts, 1)["action"]
 
     def forward(self, *arguments: Any) -> Any:
-        state = dict(zip(self.example, arguments, strict=True))
-        state["observation"] = _shifted(state["observation"], self._observation_starts, -1)
-        some = next(leaves(state))[1]
-        count = some.shape[0]
+        state = _shifted(dict(zip(self.example, arguments, strict=True)), self._observation_starts, -1)
         if "earned" in state:
             state[SPENT] = -state.pop("earned")
-        if self._sizes:
-            parts = iter(state.pop("memory").split(self._sizes, 1))
-            state |= map_leaves(lambda shape: next(parts).reshape(count, *shape), self._carried)
-        carried: Columns = {}
-        if self._atari:
-            state["observation"], carried[_FRAMES] = self._stacked(state["observation"], state.pop(_FRAMES))
-        state["is_init"] = torch.zeros(count, dtype=torch.bool)
-        result = from_tensordict(self.policy(to_tensordict(state, (count,))))
-        action = self.simulators_action(result["action"])
         if not self._sizes:
-            return action
-        carried |= result.get("next", {})
+            return self.simulators_action(self._act(state, {})[0])
+        count, parts = _count(state), iter(state.pop("memory").split(self._sizes, 1))
+        action, carried = self._act(
+            state, map_leaves(lambda shape: next(parts).reshape(count, *shape), self._carried)
+        )
         kept = [lookup(carried, path).reshape(count, -1).float() for path, _ in leaves(self._carried)]
-        return action, torch.cat(kept, 1)
+        return self.simulators_action(action), torch.cat(kept, 1)
 
-    def _stacked(self, screens: Tensor, before: Columns) -> tuple[Tensor, Columns]:
-        """The Atari preset: grey, the maximum of two screens, the resizing, and the stack of frames."""
-        grey, resize = self._screen_steps[-2:]
-        pair = [grey({"observation": screen})["observation"].float() for screen in screens.unbind(1)]
-        frame = resize({"observation": torch.maximum(*pair).byte()})["observation"].float().unsqueeze(1)
-        started = before["started"].reshape(-1, 1, 1, 1) > 0
-        stack = torch.cat((torch.where(started, before["earlier"], frame), frame), 1)
-        return stack.byte(), {"earlier": stack[:, 1:], "started": torch.ones_like(before["started"])}
+    def _act(self, state: Columns, carried: Columns) -> tuple[Any, Columns]:
+        """The policy's action, and what to carry to the next step."""
+        count, chain = _count(state), cast(Any, self.chain)
+        # The run's transforms never saw what a decision transformer has earned.
+        spent = {key: state.pop(key) for key in [SPENT] if key in state}
+        state, windows = observed(chain, state, carried.pop(_WINDOWS, None))
+        state = state | spent | carried | {"is_init": torch.zeros(count, dtype=torch.bool)}
+        result = from_tensordict(self.policy(to_tensordict(state, (count,))))
+        return result["action"], result.get("next", {}) | ({_WINDOWS: windows} if windows else {})
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -105,24 +107,24 @@ def flat(tree: Columns) -> dict[str, Tensor]:
     return {".".join(path): leaf for path, leaf in leaves(tree)}
 
 
-def _is_read(policy: nn.Module, state: TensorDict, key: str) -> bool:
-    """An env may show more than the policy needs, such as the global state that only critics see."""
-    if key in ("observation", "action_mask"):
-        return True
-    try:
-        policy(state.exclude(key).clone())
-    except Exception:
-        return True
-    return False
+def _count(tree: Any) -> int:
+    return next(leaves(tree))[1].shape[0]
 
 
-def _starts(spec: Any) -> dict[tuple[str, ...], Tensor]:
+def _only(paths: Iterable[Path], tree: Columns) -> Columns:
+    kept: Columns = {}
+    for path in paths:
+        reduce(lambda node, key: node.setdefault(key, {}), path[:-1], kept)[path[-1]] = lookup(tree, path)
+    return kept
+
+
+def _starts(spec: Any, role: str) -> dict[Path, Tensor]:
     """Gymnasium's categories may start at any number, where ours start at 0."""
-    found = {path: torch.as_tensor(getattr(leaf, "start", 0)).cpu() for path, leaf in leaves(spec)}
+    found = {path: torch.as_tensor(getattr(leaf, "start", 0)).cpu() for path, leaf in leaves(spec, (role,))}
     return {path: start for path, start in found.items() if start.any()}
 
 
-def _shifted(tree: Any, starts: dict[tuple[str, ...], Tensor], sign: int, path: tuple[str, ...] = ()) -> Any:
+def _shifted(tree: Any, starts: dict[Path, Tensor], sign: int, path: Path = ()) -> Any:
     if isinstance(tree, dict):
         return {key: _shifted(value, starts, sign, (*path, key)) for key, value in tree.items()}
-    return tree + sign * starts[path].to(tree.dtype) if path in starts else tree
+    return (tree.long() + sign * starts[path]).to(tree.dtype) if path in starts else tree

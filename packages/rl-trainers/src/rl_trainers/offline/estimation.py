@@ -20,14 +20,16 @@ def estimate(
 ) -> dict[str, float | None]:
     """The discounted return of the run's policy by `fitted_q` and `importance_sampling`, and the `data`'s.
 
-    `settings` are those of the algorithm fqe; the env and `gamma` default to the run's. Importance sampling
-    is None unless the dataset has `log_prob` and the policy gives its actions a probability. It rests on
-    about `effective_episodes` episodes.
+    `settings` are those of the algorithm fqe; `gamma` defaults to the run's. No env is built. Importance
+    sampling is None unless the dataset has `log_prob` and the policy gives its actions a probability. It
+    rests on about `effective_episodes` episodes.
 
     With `quiet=False` it shows the progress of the fit.
     """
     trained = Trainer.load(run, device="cpu").config
-    inherited = ("env", "env_options", "preprocess", "gamma")
+    inherited = ["gamma", "observation_keys", "encode_as"] + ["env_options", "preprocess"] * (
+        "env" in settings
+    )
     settings = {name: getattr(trained, name) for name in inherited if hasattr(trained, name)} | settings
     settings.setdefault("lr_decay_steps", settings.get("steps", FQE.Config.steps))
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from tensordict import TensorDict
 
 from rl_buffers import datasets
 from rl_envs import Env
+from rl_envs.columns import leaves
 from rl_specs import to_gymnasium
 
 from ..algorithms.offline.noisy import Noisy
+from ..core.limits import one_line_errors
 from ..core.randomness import Randomness
 from ..errors import RunError, explained
 
@@ -59,7 +62,7 @@ def record(
                 if len(returns) >= most_episodes or taken >= most_steps:
                     return
 
-    with policy.task.maker(int(min(most_episodes, _ENVS)))() as env, explained():
+    with policy.task.maker(int(min(most_episodes, _ENVS)))() as env, explained(), one_line_errors():
         options: dict[str, Any] = {}
         if os.fspath(out).startswith("minari:"):
             options["observation_space"] = to_gymnasium(env.observation_spec.to("cpu"))
@@ -67,8 +70,21 @@ def record(
         policy.to(env.device)
         with Randomness(seed, str(env.device)).active():
             # Offset, so that the episodes do not begin as a training run's or an evaluation's do.
-            datasets.write(played(env.eval().seed(seed + 2**34)), out, **options)
+            played_episodes = played(env.eval().seed(seed + 2**34))
+            if os.fspath(out).startswith("minari:") or Path(out).suffix.lower() not in ("", ".rlb"):
+                played_episodes = map(partial(_numbered_as_env, env), played_episodes)
+            datasets.write(played_episodes, out, **options)
     return returns
+
+
+def _numbered_as_env(env: Env, episode: TensorDict) -> TensorDict:
+    """Other programs read these formats, and Gymnasium's categories may start at any number."""
+    shown = {("observation",): env.observation_spec, ("next", "observation"): env.observation_spec}
+    for role, spec in (shown | {("action",): env.action_spec}).items():
+        for key, leaf in leaves(spec, role):
+            if (start := torch.as_tensor(getattr(leaf, "start", 0)).cpu()).any():
+                episode.set(key, episode.get(key).long() + start)
+    return episode
 
 
 def _one_each(env: Env, policy: Noisy) -> Iterator[TensorDict]:

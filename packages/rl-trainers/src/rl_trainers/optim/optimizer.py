@@ -1,6 +1,7 @@
 """One gradient step: backward pass, accumulation, the mean over ranks, clipping and the update rule."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ class Optimizer:
 
     Args:
         lr: The learning rate.
+        module_lrs: Other learning rates, for the parameters of some modules. None stands for `lr`.
         max_grad_norm: Gradients are scaled down to this norm, unless it is None.
         rule: The name of an optimizer in `torch.optim`, or "lion".
         options: Its keyword arguments.
@@ -33,11 +35,14 @@ class Optimizer:
         rule: str = "adam",
         options: Mapping[str, Any] | None = None,
         accumulate: int = 1,
+        module_lrs: Mapping[nn.Module, float | None] | None = None,
         **adam: Any,
     ) -> None:
         self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         self._lr, self.max_grad_norm = lr, max_grad_norm
         self._lr_factor, self._accumulate, self._pending = 1.0, accumulate, 0
+        self._module_lrs = {module: own for module, own in (module_lrs or {}).items() if own is not None}
+        self._modules_of = {each: module for module in self._module_lrs for each in module.parameters()}
         self._rule = make_rule(rule, self.parameters, value_of(lr), options or {}, adam)
 
     @property
@@ -93,7 +98,11 @@ class Optimizer:
             torch._foreach_div_(gradients, self._pending)
         clips = varying(lambda: self.max_grad_norm is not None)
         excess = (norm / varying(lambda: self.max_grad_norm)).clamp_(min=1.0) if clips else None
-        self._rule.step(self._trained(), gradients, varying(lambda: self._lr * self._lr_factor), excess)
+        by_module: dict[nn.Module | None, list[nn.Parameter]] = {}
+        for parameter in self._trained():
+            by_module.setdefault(self._modules_of.get(parameter), []).append(parameter)
+        groups = [(own, varying(partial(self._present_lr, module))) for module, own in by_module.items()]
+        self._rule.step(groups, excess)
         self._pending = 0
         if self._accumulate > 1:
             # They stay in place, where each recording of a part finds them.
@@ -101,6 +110,9 @@ class Optimizer:
         else:
             for parameter in self.parameters:
                 parameter.grad = None
+
+    def _present_lr(self, module: nn.Module | None) -> float:
+        return (self._lr if module is None else self._module_lrs[module]) * self._lr_factor
 
     def _scale_lr(self, factor: float) -> None:
         self._lr_factor = factor

@@ -13,6 +13,8 @@ from ..errors import RunError, unknown
 
 Moments = dict[str, dict[str, Any]]
 """For each parameter's position, its state under torch's names."""
+Groups = list[tuple[list[Any], Any]]
+"""Parameters that have a gradient, and their learning rate."""
 
 
 class Lion(torch.optim.Optimizer):
@@ -54,11 +56,13 @@ class TorchRule:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
 
-    def step(self, trained: list[Any], gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
-        if divisor is not None:
-            torch._foreach_div_(gradients, divisor)
-        # Torch's optimizers count their steps in Python.
-        in_python(partial(self._step, trained, lr), gradients)
+    def step(self, groups: Groups, divisor: Tensor | None) -> None:
+        for trained, lr in groups:
+            gradients = [parameter.grad for parameter in trained]
+            if divisor is not None:
+                torch._foreach_div_(gradients, divisor)
+            # Torch's optimizers count their steps in Python.
+            in_python(partial(self._step, trained, lr), gradients)
 
     def _step(self, trained: list[Any], lr: Any, gradients: list[Tensor]) -> None:
         self._optimizer.param_groups[0]["lr"] = value_of(lr)
@@ -79,6 +83,7 @@ class LeanAdam:
         self, parameters: list[nn.Parameter], betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
     ) -> None:
         self._parameters: list[Any] = parameters
+        self._places = {parameter: place for place, parameter in enumerate(parameters)}
         self._settings: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps}
         self._settings |= {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
         self._count = torch.zeros((), device=parameters[0].device)
@@ -86,14 +91,14 @@ class LeanAdam:
         self._squares: list[Tensor] = []
 
     @torch.no_grad()
-    def step(self, trained: list[Any], gradients: list[Tensor], lr: Any, divisor: Tensor | None) -> None:
+    def step(self, groups: Groups, divisor: Tensor | None) -> None:
         self._allocate()
-        moments = (
-            [each for each, parameter in zip(kind, self._parameters, strict=True) if parameter.requires_grad]
-            for kind in (self._means, self._squares)
-        )
-        lists: Any = trained, gradients, *moments, [], [self._count.add_(1)] * len(gradients)
-        torch._fused_adam_(*lists, lr=lr, grad_scale=divisor, **self._settings)
+        self._count.add_(1)
+        for trained, lr in groups:
+            places = [self._places[parameter] for parameter in trained]
+            moments = ([kind[place] for place in places] for kind in (self._means, self._squares))
+            lists: Any = trained, [each.grad for each in trained], *moments, [], [self._count] * len(trained)
+            torch._fused_adam_(*lists, lr=lr, grad_scale=divisor, **self._settings)
 
     def _allocate(self) -> None:
         """Not before they are needed: a run that is only evaluated then takes a third of the memory."""

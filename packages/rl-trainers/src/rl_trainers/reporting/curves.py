@@ -37,6 +37,12 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values)[..., count // 4 : count - count // 4].mean(-1)
 
 
+def bootstrap_interval(values: np.ndarray) -> np.ndarray:
+    """The ends of a 95% interval for the interquartile mean of one value for each run."""
+    drawn = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
+    return np.percentile(interquartile_mean(values[drawn]), [2.5, 97.5])
+
+
 def summarise(series: Sequence[Sequence[np.ndarray]], points: int) -> Curve | None:
     """One curve of at most `points` points from each run's x and y. None if they share no stretch of x."""
     start, end = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
@@ -45,8 +51,7 @@ def summarise(series: Sequence[Sequence[np.ndarray]], points: int) -> Curve | No
     rows = max(int(np.sum((start <= x) & (x <= end))) for x, _ in series)
     grid = np.unique(np.linspace(start, end, min(points, max(rows, 2))))
     values = np.stack([_on_grid(x, y, grid) for x, y in series], -1)
-    drawn = np.random.default_rng(0).integers(len(series), size=(RESAMPLES, len(series)))
-    low, high = np.transpose([np.percentile(interquartile_mean(at[drawn]), [2.5, 97.5]) for at in values])
+    low, high = np.transpose([bootstrap_interval(at) for at in values])
     return Curve(grid, interquartile_mean(values), low, high, len(series), max(x[-1] for x, _ in series))
 
 
@@ -74,10 +79,10 @@ def experiments(records: Sequence[Record], by: Sequence[str] | None) -> dict[str
     for task, algorithms in tasks.items():
         for algorithm, runs in algorithms.items():
             # A setting that older runs lack does not set them apart.
-            values = {name: {_text(r.settings[name]) for r in runs if name in r.settings} for name in names}
+            values = {name: {as_text(r.settings[name]) for r in runs if name in r.settings} for name in names}
             for run in runs:
                 differing = [name for name in names if len(values[name]) > 1 and name in run.settings]
-                words = [f"{name}={_text(run.settings[name])}" for name in differing]
+                words = [f"{name}={as_text(run.settings[name])}" for name in differing]
                 labelled[task][" ".join([algorithm, *words])].append(run)
     return labelled
 
@@ -100,5 +105,5 @@ def _task(record: Record) -> str:
     return str(next(filter(None, map(record.settings.get, ("env", "task", "dataset"))), ""))
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

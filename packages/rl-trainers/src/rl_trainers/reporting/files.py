@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import RunError
+from ..errors import RunError, writing
 
 PICTURES = (".png", ".svg")
 
@@ -22,7 +22,7 @@ def file_kind(path: Path, suffixes: Collection[str]) -> str:
 def replacing(path: Path) -> Iterator[Path]:
     """An absolute path to write to, which becomes `path` unless the block raises."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+    with writing(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
         partial = Path(folder, path.stem + path.suffix.lower()).absolute()
         yield partial
         os.replace(partial, path)

@@ -49,24 +49,25 @@ class Studio:
 
     def _task_that_renders(self) -> tuple[Task, float]:
         """Gymnasium and PettingZoo draw only if asked to when they are made; others take no such option."""
-        config, errors = self._agent.config, []
+        task, errors = copy.copy(self._agent.task), []
+        recipe = task.evaluation
         for extra in ({"render_mode": "rgb_array"}, {}):
-            asking = copy.copy(self._agent)
-            asking.config = dataclasses.replace(config, env_options=config.env_options | extra)
+            task.evaluation = dataclasses.replace(recipe, options=recipe.options | extra)
             try:
-                task = asking._make_task()
+                with task.choosing(task.evaluation):
+                    env = task.maker(1)()
             except RunError as error:
                 errors.append(error)
                 continue
             try:
-                with task.maker(1)() as env:
+                with env:
                     env.reset(0)
                     env.render()
-                    return task, 15 if config.preprocess == "atari" else _frame_rate(env)
+                    return task, 15 if recipe.preprocess == "atari" else _frame_rate(env)
             except Exception as error:
                 # A missing screen or graphics library shows as any kind of exception.
                 hint = ". Without a screen, set MUJOCO_GL=egl or osmesa." * ("GL" in str(error))
-                raise RunError(f"Cannot film {config.env}: {error}{hint}") from error
+                raise RunError(f"Cannot film {recipe.env}: {error}{hint}") from error
         raise errors[-1]
 
     def film(self, path: Path, seed: int | None = None) -> float:
@@ -74,8 +75,10 @@ class Studio:
         encoding = ENCODINGS[file_kind(path, ENCODINGS)]
         with replacing(path) as partial:
             with closing(_Camera(partial, self._fps, encoding, self._agent.config.eval_max_steps)) as camera:
-                self._agent.task = copy.copy(self._task)
-                self._agent.task.maker = lambda *arguments: camera.mounted(self._task.maker(*arguments))
+                task: Any = copy.copy(self._task)
+                self._agent.task = task
+                maker = task.maker
+                task.maker = lambda *arguments: camera.mounted(maker(*arguments))
                 stand_in = copy.copy(self._trainer)
                 stand_in.algorithm = self._agent
                 (score,) = stand_in.evaluate(1, seed=seed)

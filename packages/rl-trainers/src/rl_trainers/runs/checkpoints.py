@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import RunError
+from ..errors import RunError, writing
 from ..optim import distributed
+from .folders import numbered
 from .state_file import save_state
 
 STATE = "trainer.safetensors"
@@ -45,15 +46,31 @@ class Checkpoints:
         distributed.all_gather(None)
         own = own_part(partial)
         own.mkdir(parents=True, exist_ok=True)
-        yield own
+        with self._leaving_nothing():
+            with writing(own):
+                yield own
+            distributed.all_gather(None)
+            if leading:
+                for path in partial.rglob("*"):
+                    if path.is_file():
+                        _flush(path)
+                partial.rename(self.path / str(steps))
+                self.prune(keep)
         distributed.all_gather(None)
-        if leading:
-            for path in partial.rglob("*"):
-                if path.is_file():
-                    _flush(path)
-            partial.rename(self.path / str(steps))
-            self.prune(keep)
-        distributed.all_gather(None)
+
+    @contextmanager
+    def _leaving_nothing(self) -> Iterator[None]:
+        """Half a checkpoint would keep a full disk full."""
+        try:
+            yield
+        except Exception:
+            shutil.rmtree(self._partial, ignore_errors=True)
+            raise
+
+    def set_aside(self, damaged: Path) -> Path:
+        """Renames a checkpoint, so that it is neither loaded, pruned nor written over."""
+        free = next(path for path in numbered(self.path, f"damaged-{damaged.name}") if not path.exists())
+        return damaged.rename(free)
 
     def prune(self, keep: int) -> None:
         """Removes all but the latest `keep`, and what a kill left of another."""
@@ -66,8 +83,9 @@ class Checkpoints:
         # In the folder that is cleared, because safetensors writes under a random name of its own.
         self._partial.mkdir(parents=True, exist_ok=True)
         partial = self._partial / self.best.name
-        save_state(state, partial)
-        _flush(partial)
+        with self._leaving_nothing():
+            save_state(state, partial)
+            _flush(partial)
         partial.replace(self.best)
         shutil.rmtree(self._partial, ignore_errors=True)
 
@@ -78,5 +96,5 @@ def own_part(checkpoint: Path) -> Path:
 
 
 def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
+    with writing(path), path.open("r+b") as file:
         os.fsync(file.fileno())

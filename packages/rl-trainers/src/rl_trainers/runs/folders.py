@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 from filelock import FileLock, Timeout
 
-from ..errors import RunError
+from ..errors import RunError, writing
 
 _LOCK = ".lock"
 
@@ -67,12 +67,13 @@ def numbered(folder: Path, name: str) -> Iterator[Path]:
 
 def replace(path: Path, text: str, *, durable: bool = False) -> None:
     """Writes beside `path` and renames, so that a kill leaves the old text or the new."""
-    with _partial(path).open("w", encoding="utf-8", newline="") as file:
-        file.write(text)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
-    _partial(path).replace(path)
+    with writing(path):
+        with _partial(path).open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+            file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        _partial(path).replace(path)
 
 
 def _claim(name: str) -> Path:

@@ -12,6 +12,8 @@ from tensordict import TensorDict
 from ..errors import NotFinite
 
 RECENT_EPISODES = 20
+_HUGE = 1e15
+"""Sums of the squares of such numbers are near the end of float32."""
 
 
 @dataclass
@@ -20,7 +22,10 @@ class Tally:
     episodes: int = 0
     rows: int = 0
     """Rows of metrics.csv."""
-    best_return: float | None = None
+    record: float | None = None
+    """The score that an evaluation has to beat for `patience`."""
+    stale: int = 0
+    """Evaluations since one did."""
     seconds: dict[str, float] = field(default_factory=lambda: {"train": 0.0, "sample": 0.0, "update": 0.0})
     recent: list[float] = field(default_factory=list)
     totals: dict[str, list[float]] = field(default_factory=dict)
@@ -85,8 +90,16 @@ def finite_numbers(metrics: Mapping[str, Any], batch: TensorDict | None) -> dict
         if not math.isfinite(value):
             if batch is not None:
                 require_finite(batch)
+                _require_moderate(batch, f"{name} is {value}")
             raise NotFinite(f"{name} is {value} on finite data; a lower --lr may help")
     return numbers
+
+
+def _require_moderate(data: TensorDict, outcome: str) -> None:
+    value: Any
+    for key, value in data.items(include_nested=True, leaves_only=True):
+        if value.is_floating_point() and value.numel() and (size := value.abs().max().item()) >= _HUGE:
+            raise NotFinite(f"{outcome}, and {key!r} holds a number of size {size:.3g}; scale that down")
 
 
 class Unread:

@@ -5,6 +5,7 @@ state gets a key that is needed, or a new setting's default is not what runs did
 from the old number to a table below. A format gets its fixtures in tests/formats when it is released.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,32 @@ from typing import Any
 from ..errors import RunError
 
 FORMAT = 2
+LARGEST_REAL = 1e30
+"""Of a setting. Torch refuses numbers that float32 cannot hold."""
 Steps = Mapping[int, Sequence[Callable[[Any, Path], Any]]]
 """For a format, the steps to the next. Each takes a file's contents and path, and returns contents."""
 
+
+def _with_first_networks(settings: dict[str, Any], _: Path) -> dict[str, Any]:
+    """Only the algorithms that act in an env have `simba_blocks`."""
+    return {"network_version": 1} | settings if "simba_blocks" in settings else settings
+
+
+def _within_limits(settings: dict[str, Any], _: Path) -> dict[str, Any]:
+    """Format 1 took any real number, such as 1e100 for no limit."""
+    reals = {
+        name: value
+        for name, value in settings.items()
+        if isinstance(value, float) and 0 < abs(value) < math.inf
+    }
+    return settings | {
+        name: math.copysign(min(max(abs(value), 1 / LARGEST_REAL), LARGEST_REAL), value)
+        for name, value in reals.items()
+    }
+
+
 SETTINGS: Steps = {
-    1: [],
+    1: [_with_first_networks, _within_limits],
 }
 """For config.yaml, evolution.yaml and copies of them. The settings include `algorithm`."""
 STATES: Steps = {

@@ -3,10 +3,8 @@
 Each file is written beside its place and renamed into it, so a kill at any moment leaves a run that loads.
 """
 
-import csv
-import io
-import itertools
 import json
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +13,8 @@ from typing import Any
 from ..errors import RunError
 from .checkpoints import Checkpoints
 from .folders import Folder, replace
+from .json_text import to_json
+from .metrics_file import MetricsFile
 from .migrations import stamped
 
 
@@ -23,10 +23,9 @@ class RunFolder(Folder):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._metrics = path / "metrics.csv"
+        self.metrics = MetricsFile(path / "metrics.csv")
         self._summary = path / "summary.json"
         self.checkpoints = Checkpoints(path / "checkpoint")
-        self._columns: list[str] = []
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -41,33 +40,38 @@ class RunFolder(Folder):
         """Removes the run's own files, unless a step was saved."""
         if all(checkpoint.name == "0" for checkpoint in self.checkpoints.all()):
             shutil.rmtree(self.checkpoints.path, ignore_errors=True)
-            for path in (self.config, self._metrics, self._summary):
+            for path in (self.config, self.metrics.path, self._summary, self.path / "specs.json"):
                 path.unlink(missing_ok=True)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        replace(self._summary, json.dumps(stamped(summary), indent=2) + "\n")
+        replace(self._summary, to_json(stamped(summary), indent=2) + "\n")
 
-    def keep_metrics(self, rows: int) -> None:
-        """Drops the rows written after the checkpoint: the run is about to write them again."""
-        self._rewrite_metrics(self._read_metrics()[:rows])
+    def steps_saved(self) -> int:
+        """The step of the last checkpoint that was written, whether or not that is still there."""
+        try:
+            return int(json.loads(self._summary.read_bytes())["steps"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return 0
 
-    def add_metrics(self, row: Mapping[str, Any]) -> None:
-        if row.keys() <= set(self._columns):
-            with self._metrics.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, self._columns).writerow(row)
-        else:
-            self._rewrite_metrics([*self._read_metrics(), row])
+    def require_checkpoint_if_trained(self) -> None:
+        """Without this, a run that lost its checkpoints would pass for one that is about to begin."""
+        if self.checkpoints.latest() is None and (
+            self.steps_saved() or self.checkpoints.best.exists() or self.metrics.has_rows()
+        ):
+            raise RunError(
+                f"{self.path} has been trained, but {self.checkpoints.path} holds no checkpoint of a step. "
+                f"Copy that folder back. {self.what_is_left()}"
+            )
 
-    def _read_metrics(self) -> list[Mapping[str, Any]]:
-        if not self._metrics.exists():
-            return []
-        with self._metrics.open(newline="", encoding="utf-8-sig") as file:
-            return list(csv.DictReader(file))
+    def require_checkpoint(self, *, or_warn: bool) -> None:
+        if not self.checkpoints.best.exists() and self.checkpoints.latest() is None:
+            self.require_checkpoint_if_trained()
+            message = f"{self.path} has no checkpoint, so it is untrained. To train: {self.resume_command}"
+            if not or_warn:
+                raise RunError(message)
+            logging.getLogger(__name__).warning(message)
 
-    def _rewrite_metrics(self, rows: list[Mapping[str, Any]]) -> None:
-        self._columns = list(dict.fromkeys(itertools.chain(["steps"], *rows)))
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns)
-        writer.writeheader()
-        writer.writerows(rows)
-        replace(self._metrics, text.getvalue(), durable=True)
+    def what_is_left(self) -> str:
+        """For a run that has no checkpoint to go on from."""
+        best = " `--checkpoint best` still opens the best weights." * self.checkpoints.best.exists()
+        return f"To begin again, give {self.config} to `rl train` as --config.{best}"

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from ..errors import RunError
+from ..errors import Damaged, writing
 from . import migrations
 
 _TENSOR = "$tensor"
@@ -31,11 +31,12 @@ def save_state(state: Any, path: Path) -> None:
         return {_TENSOR: name}
 
     tree = json.dumps(state, default=set_aside)
-    header = migrations.stamped({"tree": tree, "crc32": _checksum(tree, tensors)})
+    header = migrations.stamped({"tree": tree, "crc32": checksum(tree, tensors)})
     # Safetensors makes a file that only its owner can read, whatever the umask allows.
-    path.touch()
-    mode = path.stat().st_mode
-    save_file(tensors, path, {name: str(value) for name, value in header.items()})
+    with writing(path):
+        path.touch()
+        mode = path.stat().st_mode
+        save_file(tensors, path, {name: str(value) for name, value in header.items()})
     with suppress(OSError):  # Some network file systems have no modes.
         path.chmod(mode)
 
@@ -46,20 +47,26 @@ def load_state(path: Path) -> Any:
             header = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
-        raise RunError(f"{path} is damaged or cut short: {error}") from None
-    version = migrations.readable(header.get("format"), path)
+        raise Damaged(f"{path} is damaged or cut short ({error}).") from None
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing.") from None
+    if not header.get("format", "").isdecimal():
+        raise Damaged(f"{path} is damaged, or no file of a checkpoint: it states no format.")
+    version = migrations.readable(header["format"], path)
     tree = header.get("tree", "")
-    if header.get("crc32") != _checksum(tree, tensors):
-        raise RunError(f"{path} is damaged: its checksum does not match its contents.")
+    if header.get("crc32") != checksum(tree, tensors):
+        raise Damaged(f"{path} is damaged: its checksum does not match its contents.")
     state = json.loads(
         tree, object_hook=lambda node: tensors[node[_TENSOR]].clone() if _TENSOR in node else node
     )
     return migrations.upgraded(state, version, path, migrations.STATES)
 
 
-def _checksum(tree: str, tensors: dict[str, torch.Tensor]) -> str:
+def checksum(tree: str, tensors: dict[str, torch.Tensor]) -> str:
     crc = zlib.crc32(tree.encode())
     for name in sorted(tensors):
         if tensors[name].numel():
-            crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+            crc = zlib.crc32(
+                tensors[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, crc
+            )
     return str(crc)

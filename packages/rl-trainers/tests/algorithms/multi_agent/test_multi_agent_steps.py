@@ -118,7 +118,7 @@ def test_a_centralised_critic_sees_each_other_agent_that_is_present_and_not_itse
     maddpg = team("maddpg", env="probe/TeamCue", env_options=options)
     steps, widths = TensorDict(batch_size=[3, 3]), [4, 2]
     present = [torch.rand(6, 3) < 0.7 for _ in widths]
-    features, actions = ([torch.randn(6, 3, width) for width in sizes] for sizes in ([8, 8], widths))
+    features, actions = ([torch.randn(6, 3, width) for width in sizes] for sizes in ([6, 6], widths))
     contexts = maddpg.context(steps, present, features, actions)
     assert [context.shape[-1] for context in contexts] == [member.context for member in maddpg.members]
     agents = list(itertools.product(range(2), repeat=2))

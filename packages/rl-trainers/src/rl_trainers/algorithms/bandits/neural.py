@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import field
 from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 
@@ -46,7 +47,7 @@ class BanditConfig(ReplayConfig):
     memory: Literal["none"] = "none"
     exploration: NonNegative = 0.5
     """The bonus, in deviations of the estimated reward. Scale it with the size of the rewards."""
-    prior: Fixed[Positive] = 1.0
+    prior: Fixed[Annotated[Positive, Field(ge=1e-12)]] = 1.0
     """The precision before any data. A higher one explores less."""
     epsilon: Fraction = 0.0
     """Chance of a random action. With an exploration of 0, this is epsilon-greedy."""
@@ -55,6 +56,9 @@ class BanditConfig(ReplayConfig):
         super().__post_init__()
         if (self.dataset is None) == (self.env == _TABLE):
             raise ValueError("A bandit needs either --dataset, such as sklearn:digits, or --env.")
+        shaping = ("env_options", "wrappers", "transforms", "stages", "eval_env", "eval_env_options")
+        if self.dataset is not None and (given := [name for name in shaping if getattr(self, name)]):
+            raise ValueError(f"A bandit with a dataset plays no env, so it has no {given[0]}.")
 
 
 class NeuralUCB(Agent):

@@ -11,10 +11,13 @@ from pydantic import BeforeValidator, Field
 from pydantic.dataclasses import dataclass
 
 from ...config.base import Config, Count, Fraction, Positive, Ranges, Size
+from ...config.changes import Changeable, Fixed
+from ...config.objects import Label, OrObject
 from ...config.paths import absolute
-from .objects import SETTINGS, Label, OrObject
 
 LORA_LR, FULL_LR = 2e-4, 1e-5
+SETTINGS = ("model", "tokenizer", "dataset", "held_out_file", "task", "reward", "environment", "tools")
+"""Those that name a file or take an object."""
 _UNREAD_BY_0_1 = (
     *("history", "context", "chat_template_kwargs", "documents", "input_ids", "label", "margin", "weight"),
     *("sample_weight", "reasoning_content", "thinking", "reasoning"),
@@ -38,41 +41,43 @@ class LanguageConfig(Config):
         "env": "trains a language model; for a text env, give --task env:ID"
     }
 
-    model: Annotated[str, OrObject]
+    model: Changeable[Annotated[str, OrObject]]
     """A transformers model or peft adapter: a hub name or a folder, or from Python a loaded model."""
-    tokenizer: Annotated[str | None, OrObject] = None
+    tokenizer: Changeable[Annotated[str | None, OrObject]] = None
     """Another tokenizer than the model's: a hub name or a folder, or from Python a loaded one."""
     steps: Count = 200
     """Batches to train on."""
-    batch_size: Size = 16
+    batch_size: Changeable[Size] = 16
     """Prompts, examples or pairs in a batch, over all learner processes."""
     lr: Positive | None = None  # type: ignore[assignment]
     """The learning rate; by default 2e-4 with LoRA and 1e-5 without."""
-    lr_warmup_steps: Count = 0
+    lr_warmup_steps: Changeable[Count] = 0
     """Steps over which the learning rate first rises linearly."""
-    lr_decay_steps: Count = 0
-    """The step by which it has fallen linearly to lr_floor of itself; 0 for no decay."""
+    lr_decay_steps: Changeable[Count] = 0
+    """The step by which it has fallen to lr_floor of itself; 0 for no decay."""
+    lr_decay: Changeable[Literal["linear", "cosine"]] = "linear"
+    """The shape of that fall: linear or cosine."""
     lr_floor: Fraction = 0.05
     """What is left of the learning rate after its decay, as a share."""
     max_grad_norm: Positive | None = 1.0
     lora_rank: Count = 16
     """The rank of the adapters that are trained; 0 trains all weights instead."""
-    lora_alpha: Positive | None = None
+    lora_alpha: Fixed[Positive | None] = None
     """Adapters are scaled by lora_alpha / lora_rank; by default by 2."""
     lora_modules: tuple[str, ...] = ()
     """Names of the layers to adapt; by default every linear layer but the output."""
     peft_config: Annotated[dict[str, Any] | None, BeforeValidator(_peft_fields)] = None
     """A peft config, or its fields, in place of the three lora settings: '{r: 8, use_dora: true}'."""
-    reference_every: Count = 0
+    reference_every: Changeable[Count] = 0
     """Steps after which the present weights become the reference of the KL penalty or of dpo; 0 for never."""
     prompt_format: Literal["auto", "chat", "text"] = "auto"
     """A prompt that is plain text becomes a user's message (chat), or is continued as it stands (text).
     auto is chat if the tokenizer has a chat template."""
     max_length: Size | None = None
     """The most tokens in a sequence; by default the model's context."""
-    micro_batch_tokens: Size = 1024
+    micro_batch_tokens: Changeable[Size] = 1024
     """Tokens in one forward and backward pass. It changes memory and speed, never the gradient."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Changeable[bool] = False
     """Compute each layer again in the backward pass, to save memory."""
     template_options: dict[str, Any] = field(default_factory=dict)
     """Variables for the chat template, such as '{enable_thinking: false}'."""

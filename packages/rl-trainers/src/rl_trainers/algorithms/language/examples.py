@@ -66,11 +66,11 @@ class Examples:
         self.steps = 0
         self.finished: list[tuple[float, int]] = []
         self.reports: list[dict[str, float]] = []
-        self._learner = learner
+        self._learner, self._drawn = learner, 0
 
     def advance(self) -> Iterator[TensorDict]:
         learner, examples, config = self._learner, self._learner.examples, self._learner.config
-        start = self.steps * config.batch_size
+        start = self._drawn
         places = [
             divmod(index, len(examples)) for index in own_share(range(start, start + config.batch_size))
         ]
@@ -78,15 +78,18 @@ class Examples:
         learner.schedule(self.steps)
         yield learner.collate([examples[_order(len(examples), config.seed, n)[place]] for n, place in places])
         self.steps += 1
+        self._drawn += config.batch_size
 
     def save(self, folder: Path) -> None:
-        save_state({"steps": self.steps, "examples": len(self._learner.examples)}, folder / _STATE)
+        state = {"steps": self.steps, "drawn": self._drawn, "examples": len(self._learner.examples)}
+        save_state(state, folder / _STATE)
 
     def load(self, folder: Path) -> None:
         state, count = load_state(folder / _STATE), len(self._learner.examples)
         if state["examples"] != count:
             raise RunError(f"The run had {state['examples']:,} examples, but its data now has {count:,}.")
         self.steps = state["steps"]
+        self._drawn = state.get("drawn", self.steps * self._learner.config.batch_size)
 
     def close(self) -> None:
         pass

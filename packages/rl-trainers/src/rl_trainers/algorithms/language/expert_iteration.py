@@ -8,6 +8,7 @@ from rl_llm import sft_loss
 from rl_objectives.losses import LossOutput
 
 from ...config.base import Real, Size
+from ...config.changes import Changeable
 from ...core.algorithm import Metrics
 from .batches import total
 from .online import Online, OnlineConfig, engine_gap
@@ -15,7 +16,7 @@ from .online import Online, OnlineConfig, engine_gap
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertIterationConfig(OnlineConfig):
-    keep: Size = 2
+    keep: Changeable[Size] = 2
     """How many of each prompt's episodes to imitate: those with the highest rewards."""
     reward_above: Real | None = 0.0
     """Only episodes with a higher reward than this are kept; null for no such limit."""

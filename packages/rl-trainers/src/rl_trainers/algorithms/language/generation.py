@@ -45,6 +45,8 @@ class Generation:
         self._version: int | None = None
         self._ahead: Future[_Played] | None = None
         self._unrewarded = 0
+        self._offset = 0
+        """Prompts that were drawn beyond `steps` batches of the present size, if that has changed."""
         with ExitStack() as stack:
             self._task = stack.enter_context(learner.player.opened())
             with explained():
@@ -78,7 +80,9 @@ class Generation:
     def _play(self, step: int) -> _Played:
         """DAPO's dynamic sampling: further prompts take the place of groups without signal."""
         config, size = self._config, self._config.batch_size
-        groups = self._groups(own_share(self._task.batch(step * size, size, config.seed)), step)
+        groups = self._groups(
+            own_share(self._task.batch(self._offset + step * size, size, config.seed)), step
+        )
         drawn, rounds = list(groups), getattr(config, "resample_rounds", 0)
         for number in range(rounds):
             if not (flat := [place for place, group in enumerate(groups) if not self._has_signal(group)]):
@@ -129,11 +133,13 @@ class Generation:
         return batch.reshape(-1, self._config.samples).to(self._learner.model.device)
 
     def save(self, folder: Path) -> None:
-        save_state({"steps": self.steps, "unrewarded": self._unrewarded}, folder / _STATE)
+        drawn = self._offset + self.steps * self._config.batch_size
+        save_state({"steps": self.steps, "unrewarded": self._unrewarded, "drawn": drawn}, folder / _STATE)
 
     def load(self, folder: Path) -> None:
         state = load_state(folder / _STATE)
         self.steps = state["steps"]
+        self._offset = state["drawn"] - self.steps * self._config.batch_size if "drawn" in state else 0
         # Only a run that never scored keeps its count, so that a mended judge gets its ten batches again.
         self._unrewarded = self.steps if state.get("unrewarded") == self.steps else 0
 

@@ -11,6 +11,7 @@ from rl_llm import PolicyLoss
 from rl_objectives.losses import LossOutput
 
 from ...config.base import Count, NonNegative
+from ...config.changes import Changeable
 from ...core.algorithm import Metrics
 from .batches import total
 from .online import PolicyGradient, PolicyGradientConfig, engine_gap
@@ -18,21 +19,21 @@ from .online import PolicyGradient, PolicyGradientConfig, engine_gap
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOConfig(PolicyGradientConfig):
-    loss: Literal["grpo", "dapo", "cispo", "gspo", "dr-grpo", "rloo"] = "grpo"
+    loss: Changeable[Literal["grpo", "dapo", "cispo", "gspo", "dr-grpo", "rloo"]] = "grpo"
     """The variant, which sets the next four unless they are given."""
     clip_low: NonNegative | None = None
     """How far the probability ratio may fall below 1."""
     clip_high: NonNegative | None = None
     """How far it may rise above 1."""
-    average: Literal["token", "sequence", "constant"] | None = None
+    average: Changeable[Literal["token", "sequence", "constant"] | None] = None
     """Average the loss over each token, each sequence, or a constant max_new_tokens for each sequence."""
-    scale_advantages: bool | None = None
+    scale_advantages: Changeable[bool | None] = None
     """Divide advantages by their group's standard deviation."""
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_estimator: Changeable[Literal["k1", "k2", "k3"]] = "k3"
     """Which of Schulman's estimators the KL penalty uses."""
-    skip_no_signal: bool = True
+    skip_no_signal: Changeable[bool] = True
     """Skip episodes of advantage 0 when there is no KL penalty. The gradient is the same."""
-    resample_rounds: Count | None = None
+    resample_rounds: Changeable[Count | None] = None
     """How often in a step new prompts replace groups whose rewards are all equal; by default 3 for dapo."""
 
     def __post_init__(self) -> None:

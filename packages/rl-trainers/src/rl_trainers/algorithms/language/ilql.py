@@ -29,11 +29,12 @@ from rl_objectives.losses import LossOutput
 from rl_objectives.nn import Target
 
 from ...config.base import Fraction, NonNegative, Positive
+from ...config.changes import Rescored
+from ...config.objects import OrObject
 from ...core.algorithm import Metrics
 from ...errors import RunError
 from .batches import total
 from .examples import Example
-from .objects import OrObject
 from .offline import Offline, OfflineConfig
 
 
@@ -41,7 +42,7 @@ from .offline import Offline, OfflineConfig
 class ILQLConfig(OfflineConfig):
     dataset: Annotated[str, OrObject] = field()
     """Replies with a `reward` column: a JSONL, CSV or Parquet file, or hub:OWNER/NAME."""
-    beta: NonNegative = 8.0
+    beta: Rescored[NonNegative] = 8.0
     """How strongly values move the logits; 0 is behaviour cloning. The default suits rewards from 0 to 1."""
     gamma: Fraction = 1.0
     """Discount for each token."""

@@ -16,12 +16,13 @@ from rl_llm.engines import Sampling
 from rl_llm.tasks import Prompt, Task, TaskConfig
 
 from ...config.base import Count, Positive, Size
+from ...config.changes import Changeable, Fixed, Rescored
+from ...config.objects import OrObject, OrObjects, unlabelled
 from ...errors import RunError, explained
 from .batches import as_batch
 from .config import LanguageConfig
 from .examples import Example, Examples, fitted, packed
 from .learner import LanguageAlgorithm
-from .objects import OrObject, OrObjects, unlabelled
 from .playing import Player
 
 _BLOCK_LENGTH = 1024
@@ -30,31 +31,31 @@ _BLOCK_LENGTH = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineConfig(LanguageConfig):
-    dataset: Annotated[str | None, OrObject] = None
+    dataset: Changeable[Annotated[str | None, OrObject]] = None
     """The examples: a JSONL, CSV, Parquet or text file, or hub:OWNER/NAME; from Python, also rows."""
     columns: dict[str, str | None] = field(default_factory=dict)
     """The file's name for each column that it names differently, or null to ignore one: '{prompt: query}'."""
-    epochs: Positive | None = None
+    epochs: Fixed[Positive | None] = None
     """Passes over the examples, in place of steps. The run's config.yaml gets the steps that they come to."""
     overlong: Literal["error", "cut", "skip"] = "error"
     """What becomes of a row of more than max_length tokens: it stops the run, is cut, or is skipped."""
     held_out: Count = 200
     """Examples kept out of training to measure on; at most a fifth of all."""
-    held_out_file: Annotated[str | None, OrObject] = None
+    held_out_file: Rescored[Annotated[str | None, OrObject]] = None
     """Examples to measure on instead."""
-    task: Annotated[str | None, OrObject] = None
+    task: Rescored[Annotated[str | None, OrObject]] = None
     """A task, as for grpo, to measure the reward on. Without --dataset, its solutions are the data."""
     task_options: dict[str, Any] = field(default_factory=dict)
     """The options of that task."""
-    reward: Annotated[str | tuple[str, ...] | None, OrObjects] = None
+    reward: Rescored[Annotated[str | tuple[str, ...] | None, OrObjects]] = None
     """Its rewards, if it is a file of prompts."""
-    reward_weights: tuple[float, ...] | None = None
+    reward_weights: Rescored[tuple[float, ...] | None] = None
     """A weight for each of those."""
     reward_style: Literal["native", "trl"] = "native"
     """With trl, they get the arguments that TRL gives them."""
-    reward_options: dict[str, Any] = field(default_factory=dict)
+    reward_options: Rescored[dict[str, Any]] = field(default_factory=dict)
     """Their fixed arguments."""
-    max_new_tokens: Size = 256
+    max_new_tokens: Rescored[Size] = 256
     """The most tokens in a reply to it."""
 
     def __post_init__(self) -> None:

@@ -15,12 +15,13 @@ from rl_llm.engines import Sampling
 from rl_llm.tasks import KLController, TaskConfig
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Size
+from ...config.changes import Changeable, Rescored
+from ...config.objects import OrObject, OrObjects, TupleOfObjects
 from ...core.algorithm import Metrics
 from .batches import totals
 from .config import LanguageConfig
 from .generation import Generation
 from .learner import LanguageAlgorithm
-from .objects import OrObject, OrObjects, TupleOfObjects
 from .playing import Player
 
 
@@ -28,54 +29,59 @@ from .playing import Player
 class OnlineConfig(TaskConfig, LanguageConfig):
     tunable: ClassVar[Ranges] = {"temperature": (0.6, 1.3)}
 
-    task: Annotated[str, OrObject] = field()
-    environment: Annotated[str | None, OrObject] = None
-    reward: Annotated[str | tuple[str, ...] | None, OrObjects] = None
-    held_out_file: Annotated[str | None, OrObject] = None
-    tools: Annotated[tuple[str, ...], TupleOfObjects] = ()
+    task: Rescored[Annotated[str, OrObject]] = field()
+    environment: Rescored[Annotated[str | None, OrObject]] = None
+    reward: Rescored[Annotated[str | tuple[str, ...] | None, OrObjects]] = None
+    reward_weights: Rescored[tuple[float, ...] | None] = None
+    reward_options: Rescored[dict[str, Any]] = field(default_factory=dict)
+    tool_options: Rescored[dict[str, dict[str, Any]]] = field(default_factory=dict)
+    max_turns: Rescored[int] = 8
+    concurrency: Changeable[int] = 64
+    held_out_file: Rescored[Annotated[str | None, OrObject]] = None
+    tools: Rescored[Annotated[tuple[str, ...], TupleOfObjects]] = ()
     tool_format: str = "auto"
-    overlap_turns: bool = True
+    overlap_turns: Changeable[bool] = True
     """Generate for episodes that are ready while others wait for tools. If off, envs run one at a time."""
     batch_size: Size = 8
-    samples: Size = 8
+    samples: Changeable[Size] = 8
     """Episodes of each prompt."""
-    max_new_tokens: Size = 256
+    max_new_tokens: Rescored[Size] = 256
     """The most tokens in one reply."""
     temperature: Positive = 1.0
     """Of sampling, and of the log-probabilities that are trained."""
-    top_k: Size | None = None
+    top_k: Changeable[Size | None] = None
     """Sample among this many likeliest tokens."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     """Sample among the likeliest tokens that hold this much probability."""
     min_p: Fraction = 0.0
     """Leave out tokens whose probability is below this share of the likeliest one's."""
-    repetition_penalty: Positive = 1.0
+    repetition_penalty: Rescored[Positive] = 1.0
     """Above 1, tokens that are in the prompt or the reply already become less likely."""
-    min_new_tokens: Count = 0
+    min_new_tokens: Rescored[Count] = 0
     """The fewest tokens in a reply, before its stop token."""
-    stop_strings: tuple[str, ...] = ()
+    stop_strings: Rescored[tuple[str, ...]] = ()
     """Texts that end a reply, and are part of it. Give a line break in a list: '["\\n"]'."""
-    log_completions: Count = 16
+    log_completions: Changeable[Count] = 16
     """Episodes of each logged step that go to completions.jsonl and the loggers' tables."""
-    eval_temperature: NonNegative = 0.0
+    eval_temperature: Rescored[NonNegative] = 0.0
     """Of evaluation; 0 is greedy."""
-    drop_truncated: bool = False
+    drop_truncated: Changeable[bool] = False
     """Leave out episodes that were cut off, as if they had no reward."""
-    epochs: Size = 1
+    epochs: Changeable[Size] = 1
     """Passes over each batch."""
-    minibatches: Size = 1
+    minibatches: Changeable[Size] = 1
     """Gradient steps in each pass."""
-    engine: Literal["transformers", "vllm"] = "transformers"
+    engine: Changeable[Literal["transformers", "vllm"]] = "transformers"
     """What generates the replies."""
-    engine_options: dict[str, Any] = field(default_factory=dict)
+    engine_options: Changeable[dict[str, Any]] = field(default_factory=dict)
     """Arguments of vllm.LLM; or batch_size for transformers, and device if it has its own copy."""
-    max_staleness: Count = 0
+    max_staleness: Changeable[Count] = 0
     """Above 0, the next batch is generated during the update, with weights at most this many steps old."""
-    replicas: Count = 0
+    replicas: Changeable[Count] = 0
     """Copies of the engine on the Ray cluster at RAY_ADDRESS; 0 runs it in this process."""
-    replica_options: dict[str, Any] = field(default_factory=dict)
+    replica_options: Changeable[dict[str, Any]] = field(default_factory=dict)
     """Ray's options for each replica, such as '{num_cpus: 4}'."""
-    weights_folder: str | None = None
+    weights_folder: Changeable[str | None] = None
     """A folder that all machines see, through which replicas get weights instead of by broadcast."""
 
     def __post_init__(self) -> None:
@@ -160,7 +166,7 @@ class PolicyGradientConfig(OnlineConfig):
     """The weight of the KL divergence from the model as it was loaded."""
     kl_target: Positive | None = None
     """The KL for each token that kl_coef adapts to reach; by default kl_coef is fixed."""
-    kl_horizon: Size = 10_000
+    kl_horizon: Changeable[Size] = 10_000
     """Episodes over which kl_coef changes by up to a fifth."""
     max_correction: Positive = 2.0
     """The cap on the weight that corrects a token for the gap between engine and learner."""
@@ -179,6 +185,7 @@ class PolicyGradient(Online):
     def __init__(self, config: PolicyGradientConfig) -> None:
         super().__init__(config)
         self.kl = KLController(config.kl_coef, config.kl_target, config.kl_horizon)
+        self._kl_start = float(config.kl_coef)
 
     def update(self, batch: TensorDict) -> Iterator[Metrics]:
         divergences = []
@@ -191,9 +198,10 @@ class PolicyGradient(Online):
             self.kl.update(sum(divergences) / len(divergences), self.config.batch_size * self.config.samples)
 
     def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"kl": self.kl.state_dict()}
+        return super().snapshot() | {"kl": self.kl.state_dict(), "kl_start": self._kl_start}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
-        if self.config.kl_target is not None:
+        # An adapted weight goes on, unless the run was given another to start from.
+        if self.config.kl_target is not None and snapshot.get("kl_start") in (None, self._kl_start):
             self.kl.load_state_dict(snapshot["kl"])

@@ -9,9 +9,9 @@ from transformers.utils import find_adapter_config_file
 
 from rl_llm import add_adapter, add_lora, load_model, load_tokenizer
 
+from ...config.objects import unlabelled
 from ...errors import RunError
 from .config import LanguageConfig
-from .objects import unlabelled
 
 
 class Origin:

@@ -10,9 +10,9 @@ from typing import Any
 from rl_llm.engines import Completions, Engine, Sampling, TransformersEngine
 from rl_llm.tasks import Episode, Prompt, Task, TaskConfig, make_task, play
 
+from ...config.objects import unlabelled
 from ...errors import RunError, explained
 from .learner import LanguageAlgorithm
-from .objects import unlabelled
 
 
 class Player:

@@ -3,8 +3,9 @@
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from rl_objectives.nn import init_orthogonal
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
 from ...config.changes import Changeable, Rescored
+from ...config.schedules import env_curves
 from ...core.algorithm import Metrics, Source
 from ...data.searched import SearchedSteps
 from ...data.task import Task
@@ -54,11 +56,11 @@ class AlphaZeroConfig(ReplayConfig):
     """The score's constant, if not its usual one: 1.25, 1.41, 2 and 0.1."""
     value_range: tuple[Real, Real] | None = None
     """The lowest and the highest return. Without it, each node scales by the returns that it has seen."""
-    temperature: NonNegative = 1.0
+    temperature: Annotated[NonNegative, Field(le=1000)] = 1.0
     """Training draws moves by visits ** (1 / temperature); 0 takes the most visited."""
     noise: Fraction = 0.25
     """In training, the share of the root's prior that is Dirichlet noise."""
-    noise_alpha: Positive = 1.0
+    noise_alpha: Annotated[Positive, Field(ge=1e-6, le=1e6)] = 1.0
     """Its concentration: about 10 over the usual number of legal moves."""
     value_lambda: Fraction = 0.8
     """Value targets run from the next move's search value (0) to the game's outcome (1)."""
@@ -67,9 +69,11 @@ class AlphaZeroConfig(ReplayConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("memory", "curiosity", "reward_clip", "preprocess"):
+        for name in ("memory", "curiosity", "reward_clip", "preprocess", "transforms", "stages"):
             if getattr(self, name) != getattr(AgentConfig, name):
                 raise ValueError(f"alphazero cannot use {name}: its search steps the env's own rules.")
+        if env_curves(self):
+            raise ValueError("alphazero cannot schedule the env: its search steps a copy of the env's rules.")
 
 
 class SearchTask(Task):

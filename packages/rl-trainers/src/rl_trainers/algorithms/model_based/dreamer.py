@@ -19,6 +19,7 @@ from ...config.changes import Changeable, Fixed
 from ...core.algorithm import Metrics, Source
 from ...data.replay import Buffered
 from ...networks.widths import Joined
+from ...optim import distributed
 from ..agent import Activation, Agent
 from ..online.off_policy import ReplayConfig
 from .acting import ActorChoice, Belief, BoundedActor, MixedActions
@@ -49,7 +50,9 @@ class DreamerConfig(ReplayConfig):
     lr: Positive = 1e-3
     """The world model's learning rate."""
     actor_lr: Positive = 3e-4
-    """The learning rate of the actor and the critic."""
+    """The actor's learning rate."""
+    critic_lr: Positive | None = None
+    """The critic's learning rate, if it is not actor_lr."""
     max_grad_norm: Positive | None = 100.0
     batch_size: Size = 512
     """Replayed steps in one gradient step."""
@@ -89,6 +92,8 @@ class DreamerConfig(ReplayConfig):
     """Weight of the actor's entropy."""
     tau: Fraction = 0.02
     """How far the critic's lagging copy, which regularises it, moves in each gradient step."""
+    critic_only: tuple[str, ...] = ()
+    """Entries of a dict observation that the world model learns to predict but never reads."""
 
 
 class _Slices(Buffered):
@@ -123,16 +128,22 @@ class Dreamer(Agent):
         self.behaviour = self.actor_policy
         self.to(config.device)
         self.model_optimizer = self.make_optimizer(model.parameters())
-        self.actor_optimizer = self.make_optimizer(self.loss.parameters(), lr=config.actor_lr)
+        self.actor_optimizer = self.make_optimizer(
+            self.loss.parameters(), lr=config.actor_lr, module_lrs={critic: config.critic_lr}
+        )
 
     def _make_model(self) -> WorldModel:
-        config, spec, actions = self.config, self.task.observation_spec, self.actions
+        config, actions = self.config, self.actions
         flags = actions.logits if self._masked else 0
         encoder = self.make_encoder()
         embedding = Embedding(encoder, flags, self._make_network)
         sizes = Joined(config.memory_size), config.groups, config.classes
         rssm = RSSM(embedding.out_features, actions.reals + actions.logits, *sizes)
-        decoder = Reconstruction(spec, encoder, flags, rssm.out_features, self._make_network)
+        self.targets = None
+        if self._reading.paths != self._reading.actor_paths:
+            # The critic sees only latents, so these are taught what it may know (Lambrechts et al., 2024).
+            self.targets = self._make_encoder(self._reading.entries).requires_grad_(False)
+        decoder = Reconstruction(self.targets or encoder, flags, rssm.out_features, self._make_network)
         termination = self._make_network(rssm.out_features, 1)
         return WorldModel(embedding, rssm, decoder, self._make_two_hot(rssm), termination)
 
@@ -151,6 +162,12 @@ class Dreamer(Agent):
         for parameter in network.layers[-1].parameters():
             parameter.mul_(0.01)
         return network
+
+    def observe(self, rollout: TensorDict) -> None:
+        super().observe(rollout)
+        if self.targets is not None:
+            self.targets.observe(rollout.get("observation"), rollout.get("mask", None))
+            distributed.broadcast(self.targets.buffers())
 
     def source(self) -> Source:
         length = self.config.sequence_length

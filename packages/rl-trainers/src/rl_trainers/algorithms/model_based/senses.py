@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from rl_objectives.functional import symlog
 from rl_objectives.nn import MLP, ConvDecoder, GumbelSoftmax, init_orthogonal
-from rl_specs import Categorical, MultiCategorical, Spec
 
 from ...networks.actions import Actions
-from ...networks.encoder import Encoder, is_image
-from ...networks.leaves import category_counts, leaves, pick
+from ...networks.encoder import Encoder
+from ...networks.parts import Categories, Entities, Grid, Image
 
 MakeMLP = Callable[..., MLP]
 """Builds a network from the number of its inputs and, optionally, of its outputs."""
@@ -50,36 +49,53 @@ class Reconstruction(nn.Module):
     image on a scale of 1, and other numbers in symlog, standardised first if the encoder does that.
     """
 
-    def __init__(self, spec: Spec, encoder: Encoder, flags: int, latent: int, make_mlp: MakeMLP) -> None:
+    def __init__(self, encoder: Encoder, flags: int, latent: int, make_mlp: MakeMLP) -> None:
         super().__init__()
-        self._images: list[Any] = []
-        self._vectors: list[Any] = []
-        for (path, leaf), part in zip(leaves(spec, "observation"), encoder.parts, strict=True):
-            if isinstance(leaf, Categorical | MultiCategorical):
-                self._vectors.append((path, part, category_counts(leaf)))
-            elif is_image(leaf):
-                self._images.append((path, part))
-            else:
-                self._vectors.append((path, part, None))
-        self._widths = [part.out_features for _, part, _ in self._vectors]
+        self._picked = encoder.picked
+        parts = list(enumerate(encoder.parts))
+        self._vectors = [(number, part) for number, part in parts if _width(part)]
+        self._images = [(number, part) for number, part in parts if not _width(part)]
+        self._widths = [_width(part) for _, part in self._vectors]
         self.vectors = make_mlp(latent, sum(self._widths)) if self._widths else None
         self.images = nn.ModuleList(ConvDecoder(latent, part.shape) for _, part in self._images)
         self.legal = make_mlp(latent, flags) if flags else None
 
     def forward(self, latent: Tensor, seen: TensorDict) -> Tensor:
-        observation, errors = seen.get("observation"), []
+        picked, errors = self._picked(seen.get("observation")), []
         outputs = () if self.vectors is None else self.vectors(latent).split(self._widths, -1)
-        for (path, part, counts), output in zip(self._vectors, outputs, strict=True):
-            target = part(pick(observation, path))
-            if counts is None:
-                errors.append((output - symlog(target)).square().sum(-1))
+        for (number, part), output in zip(self._vectors, outputs, strict=True):
+            target = _vector(part, picked[number])
+            if isinstance(part, Categories):
+                errors.append(-GumbelSoftmax(output, part.counts).log_prob(target))
             else:
-                errors.append(-GumbelSoftmax(output, counts).log_prob(target))
-        for (path, part), decoder in zip(self._images, self.images, strict=True):
-            image = part.planes(pick(observation, path))
+                errors.append((output - symlog(target)).square().sum(-1))
+        for (number, part), decoder in zip(self._images, self.images, strict=True):
+            image = part.planes(*picked[number])
             target = image / 255 if image.dtype == torch.uint8 else symlog(image.float())
             errors.append((decoder(latent) - target).square().sum((-3, -2, -1)))
         if self.legal is not None:
             logits, legal = self.legal(latent), seen.get("legal").float()
             errors.append(F.binary_cross_entropy_with_logits(logits, legal, reduction="none").sum(-1))
         return sum(errors[1:], errors[0])
+
+
+def _width(part: Any) -> int:
+    """Of the vector to reconstruct; 0 for an image."""
+    if isinstance(part, Image):
+        return part.width if isinstance(part, Grid) else 0
+    if isinstance(part, Entities):
+        return part.rows * (part.row_width + 1)
+    return part.out_features
+
+
+def _vector(part: Any, leaves: list[Tensor]) -> Tensor:
+    if isinstance(part, Grid):
+        return part.planes(*leaves).flatten(-3)
+    if not isinstance(part, Entities):
+        return part(*leaves)
+    # The latent does not know the rows' order, so they are sorted, mostly by their first number.
+    rows, present = part.table(*leaves)
+    weights = 0.1 ** torch.arange(part.row_width, device=rows.device)
+    order = torch.where(present, (rows * weights).sum(-1, keepdim=True), torch.inf).argsort(-2)
+    table = torch.cat((rows, present.float()), -1)
+    return table.gather(-2, order.expand_as(table)).flatten(-2)

@@ -2,6 +2,7 @@
 
 from pydantic.dataclasses import dataclass
 
+from ...config.changes import Rescored
 from ..agent import AgentConfig
 
 
@@ -13,6 +14,6 @@ class TeamConfig(AgentConfig):
     """Tell a shared network which agent it acts for, so that agents can take different roles."""
     team_reward: bool = False
     """Each agent learns from the sum of all agents' rewards instead of its own."""
-    eval_side: str | None = None
+    eval_side: Rescored[str | None] = None
     """Whose return evaluation reports: all agents' together (all), one group's or player's against random
     others (its name), or each side's in turn (each). By default all, or each if players take turns."""

@@ -6,14 +6,17 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from ...capture.varying import active
 from ...data.task import Task
 from ...errors import RunError
 from ...networks.encoder import Encoder
+from ...networks.reading import Reading
 from ...optim import distributed
 from .groups import fold, unfold
 from .layout import AgentGroup
 
 STATE = "global_state"
+_MOST_RECORDED = 2**21
 
 
 class Context(nn.Module):
@@ -22,11 +25,14 @@ class Context(nn.Module):
     Where the env has a global state, that takes the place of the features. No gradient flows through here.
     """
 
-    def __init__(self, task: Task, groups: list[AgentGroup], *, normalize: bool) -> None:
+    def __init__(self, task: Task, groups: list[AgentGroup], *, normalize: bool, version: int = 2) -> None:
         super().__init__()
         self._sizes = [group.size for group in groups]
         spec = task.specs.state.get(STATE)
-        self.encoder = None if spec is None else Encoder(spec, normalize=normalize, images="conv")
+        self.encoder = None
+        if spec is not None:
+            entries = Reading(spec, network_version=version, plain=True).entries
+            self.encoder = Encoder(spec, normalize=normalize, images="conv", entries=entries)
         if any(True for _ in self.parameters()):
             raise RunError(f"The {STATE} of {task.name} holds an image. Make the env without it.")
 
@@ -52,6 +58,8 @@ class Context(nn.Module):
             block = torch.where(here, torch.cat((*parts, here.float()), -1), 0.0)
             blocks.append(unfold(block, size, steps.ndim))
         contexts = _others(blocks)
+        if active.recorder is not None and sum(own.numel() for own in contexts) > _MOST_RECORDED:
+            active.recorder.refuse("its critics' inputs are so large that a recording would only take memory")
         if self.encoder:
             state = self.encoder(steps.get(STATE)).unsqueeze(-2)
             contexts = [torch.cat((own, state.expand(*own.shape[:-1], -1)), -1) for own in contexts]

@@ -1,7 +1,6 @@
 """Independent PPO (de Witt et al., 2020), and MAPPO, whose critics see all agents (Yu et al., 2022)."""
 
 from collections.abc import Iterator
-from typing import cast
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -41,7 +40,7 @@ class _Member(Member, PPO):
         return super().make_critic(features + self.context)
 
     def shown_widths(self) -> tuple[int, int]:
-        return cast(int, self.trunk.encoders[0].out_features), 0
+        return self.width_for_others(self.trunk.critic_encoder.out_features), 0
 
     def with_features(self, steps: TensorDict) -> TensorDict:
         steps = super().with_features(steps)
@@ -86,7 +85,9 @@ class IPPO(Team):
     def _add_contexts(self, steps: TensorDict, views: list[TensorDict]) -> None:
         assert self.context is not None
         pairs = zip(self.members, views, strict=True)
-        features = [member.trunk.encoders[0](view.get("observation")) for member, view in pairs]
+        features = [
+            member.for_others(member.trunk.critic_encoder(view.get("observation"))) for member, view in pairs
+        ]
         contexts = self.context(steps, [view.get("present") for view in views], features)
         for view, context in zip(views, contexts, strict=True):
             view.set(_CONTEXT, context)

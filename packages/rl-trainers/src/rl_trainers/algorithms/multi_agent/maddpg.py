@@ -56,7 +56,7 @@ class _Member(Member, OffPolicy):
         return super().make_ensemble(inputs + self.context, outputs)
 
     def shown_widths(self) -> tuple[int, int]:
-        return self.trunk.out_features, self.actions.reals + self.actions.logits
+        return self.width_for_others(self.trunk.critic_features), self.actions.reals + self.actions.logits
 
     def shown_action(self, action: Any) -> Tensor:
         """A network's action as one vector."""
@@ -104,7 +104,8 @@ class MADDPG(Team):
     ) -> None:
         assert self.context is not None
         features = [own.get(key) for own in inputs.values()]
-        contexts = self.context(steps, [view.get("present") for view in views], features, actions)
+        shown = [member.for_others(own) for member, own in zip(inputs, features, strict=True)]
+        contexts = self.context(steps, [view.get("present") for view in views], shown, actions)
         for own, *parts in zip(inputs.values(), features, contexts, strict=True):
             own.set(key, torch.cat(parts, -1))
 

@@ -25,12 +25,11 @@ class _Arranged(Rollouts):
         self._layout, config = team.layout, team.config
         sides = self._layout.sides if len(self._layout.sides) > 1 else []
         self._side_sums = nn.ModuleList(EpisodeSum(config.num_envs) for _ in sides).to(config.device)
-        self.reports: list[dict[str, float]] = []
 
     def _count_episodes(self, rollout: TensorDict) -> None:
         super()._count_episodes(rollout)
         done, rewards = rollout.get(("next", "done")), self._layout.rewards(rollout["next", "agent_reward"])
-        self.reports = [
+        self.reports += [
             {f"{side}/return": value}
             for sums, (side, reward) in zip(self._side_sums, rewards.items(), strict=False)
             for value in sums(rollout, reward)[done].tolist()
@@ -45,7 +44,8 @@ class _Arranged(Rollouts):
     def load(self, folder: Path) -> None:
         super().load(folder)
         state = load_state(folder / _STATE)
-        self._layout.load_state_dict(state["layout"])
+        if self._same_episodes:
+            self._layout.load_state_dict(state["layout"])
         self._side_sums.load_state_dict(state["sums"])
 
 

@@ -1,8 +1,9 @@
 """What all multi-agent algorithms share: their settings, their members and their evaluation."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, cast
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -12,6 +13,8 @@ from rl_envs.columns import Columns, from_tensordict, to_tensordict
 from ...core.algorithm import Metrics
 from ...data.task import Task
 from ...errors import RunError, unknown
+from ...networks.reading import Reading, require_known
+from ...networks.widths import without
 from ...optim import distributed
 from ..agent import Agent
 from .config import TeamConfig
@@ -34,8 +37,28 @@ class Member(Agent):
     def _make_task(self) -> Task:
         return cast(Task, self.group)
 
+    def _adopt_task(self) -> None:
+        """The team has done so."""
+
+    @cached_property
+    def _reading(self) -> Reading:
+        return self._read(self.task.observation_spec, root=("own",))
+
     def _refuse_actions(self, needs: str, obstacle: str, instead: str) -> RunError:
         return super()._refuse_actions(needs, obstacle, "ippo or mappo")
+
+    def for_others(self, features: Tensor) -> Tensor:
+        """A critic's features without the agent's id, which its place in a context tells the others."""
+        if (ids := self._ids()) is None:
+            return features
+        return torch.cat((features[..., : ids.start], features[..., ids.stop :]), -1)
+
+    def width_for_others(self, width: int) -> int:
+        return width if self._ids() is None else without(width, ("id",))
+
+    def _ids(self) -> slice | None:
+        trunk: Any = self.trunk
+        return trunk.critic_encoder.columns(("id",)) if self.config.network_version > 1 else None
 
     def shown_widths(self) -> tuple[int, int]:
         """Of the features and of the action that the other agents' critics see."""
@@ -59,7 +82,6 @@ class Team(Agent):
             if getattr(type(self), name, None) is not getattr(Agent, name, None):
                 advice = "Override it in a subclass of the algorithm's member_type, and set that."
                 raise RunError(f"{type(self).__name__} overrides {name}, which only members call. {advice}")
-        self.curiosity = None  # Each member has its own.
         self.layout = (Groups if self.task.groups else Turns)(self.task, config)
         groups = self.layout.groups
         if isinstance(self.layout, Turns) and distributed.world_size() > 1:
@@ -72,12 +94,16 @@ class Team(Agent):
             widths = self.context.widths([member.shown_widths() for member in members])
             members = list(map(self.make_member, groups, widths))
         self.members = nn.ModuleList(members)
+        require_known([member._reading for member in members])
         for member in members:
             member._update_counter = self._update_counter
         self.capturable = not isinstance(self.layout, Turns)
         self.actor_policy = cast(Any, self.layout.policy([member.actor_policy for member in members]))
         self.behaviour = self.layout.policy([member.behaviour for member in members])
         self.random_steps = members[0].random_steps
+
+    def _make_curiosity(self) -> None:
+        """Each member has its own."""
 
     def make_member(self, group: AgentGroup, context: int) -> Member:
         return self.member_type(self.config, group, context)
@@ -88,8 +114,10 @@ class Team(Agent):
                 f"In {self.task.name} players take turns, so there is no joint step to centralise. "
                 "Try ippo, idqn or iddpg, or --centralized false."
             )
-        normalize = self.config.normalize_observations
-        return Context(self.task, self.layout.groups, normalize=normalize).to(self.config.device)
+        normalize, version = self.config.normalize_observations, self.config.network_version
+        return Context(self.task, self.layout.groups, normalize=normalize, version=version).to(
+            self.config.device
+        )
 
     def rewarded(self, view: TensorDict) -> tuple[TensorDict, Metrics]:
         """A member's view with the team's `reward`. The member then adds its own curiosity."""

@@ -4,6 +4,8 @@ A turn's successor is the same player's next turn, and its reward is all that th
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,15 @@ from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
 from rl_envs.columns import Columns, from_tensordict, map_leaves, put, take, to_device, to_tensordict
+from rl_specs import Composite
 
 from ...data.task import Task
 from .config import TeamConfig
 from .layout import AgentGroup, Layout, form_groups, learned_rewards
 
 _SHOWN = ("observation", "action_mask")
-_KEPT = (*_SHOWN, "action", "draw", "log_prob", "memory")
+_WRITTEN = ("draw", "log_prob", "memory")
+_KEPT = (*_SHOWN, "action", *_WRITTEN)
 _ENDING = (*_SHOWN, "player", "terminated", "truncated", "done")
 
 
@@ -31,13 +35,32 @@ def _select(data: Columns, keys: tuple[str, ...]) -> Columns:
     return {key: data[key] for key in keys if key in data}
 
 
+def _numbered(group: AgentGroup, observation: Any, player: Tensor) -> Columns:
+    return group.observation(observation, (player - group.start).clamp(0, group.size - 1))
+
+
+def _seats(group: AgentGroup) -> list[str]:
+    return [f"player_{number}" for number in range(group.start, group.start + group.size)]
+
+
+def _of_group(group: AgentGroup, state: Columns, player: Tensor) -> Columns:
+    """Among unlike players, the env's entries have a part for each, and the policy's for each group."""
+    first, *others = _seats(group)
+    own = {key: value for key, value in state.items() if key not in _KEPT}
+    for key in (*_SHOWN, "action"):
+        if first in state.get(key, ()):
+            own[key] = state[key][first]
+            for number, seat in enumerate(others, group.start + 1):
+                own[key] = _where(player == number, state[key][seat], own[key])
+    return own | {key: state[key][group.name] for key in _WRITTEN if group.name in state.get(key, ())}
+
+
 class TurnPolicy(nn.Module):
     """What a policy carries from step to step, such as memory, is kept for each player under `seats`."""
 
-    def __init__(self, groups: list[AgentGroup], policies: list[nn.Module]) -> None:
+    def __init__(self, groups: list[AgentGroup], policies: list[nn.Module], players: int) -> None:
         super().__init__()
-        self.groups, self.policies = groups, nn.ModuleList(policies)
-        self._players = sum(group.size for group in groups)
+        self.groups, self.policies, self._players = groups, nn.ModuleList(policies), players
 
     def forward(self, state: TensorDict) -> TensorDict:
         shown = from_tensordict(state)
@@ -49,7 +72,7 @@ class TurnPolicy(nn.Module):
         own = _select(shown, (*_SHOWN, "is_init")) | take(seats, movers)
         output: Columns = {}
         for group, policy in zip(self.groups, self.policies, strict=True):
-            observation = group.observation(shown["observation"], player)
+            observation = _numbered(group, shown["observation"], player)
             given = from_tensordict(policy(to_tensordict(own | {"observation": observation}, state.shape)))
             given = {key: value for key, value in given.items() if key not in (*_SHOWN, "is_init")}
             output = _where(player == group.start, given, output) if output else given
@@ -60,6 +83,33 @@ class TurnPolicy(nn.Module):
         return state.update(to_tensordict(output, state.shape))
 
 
+class UnlikeTurnPolicy(nn.Module):
+    """Each group acts in every env, and the env takes the action of the player to move."""
+
+    def __init__(self, groups: list[AgentGroup], policies: list[nn.Module], players: int) -> None:
+        super().__init__()
+        pairs = zip(groups, policies, strict=True)
+        self.groups = groups
+        self.policies = nn.ModuleList(TurnPolicy([group], [policy], players) for group, policy in pairs)
+
+    def forward(self, state: TensorDict) -> TensorDict:
+        shown, inputs = from_tensordict(state), (*_SHOWN, "player", "is_init")
+        written: Columns = {"action": {}}
+        for group, policy in zip(self.groups, self.policies, strict=True):
+            own = _of_group(group, _select(shown, inputs), shown["player"])
+            if group.name in shown.get("seats", ()):
+                own["seats"] = shown["seats"][group.name]
+            output = from_tensordict(policy(to_tensordict(own, state.shape)))
+            written["action"] |= dict.fromkeys(_seats(group), output.pop("action"))
+            for key, value in output.pop("next", {}).items():
+                written.setdefault("next", {}).setdefault(key, {})[group.name] = value
+            for key in [key for key in output if key not in inputs]:
+                written.setdefault(key, {})[group.name] = output[key]
+        for key, value in written.items():
+            state.set(key, to_tensordict(value, state.shape))
+        return state
+
+
 class Turns(Layout):
     """A turn that is still open when a rollout ends is kept, and comes out with the one that closes it."""
 
@@ -67,15 +117,40 @@ class Turns(Layout):
         self._config, self._players = config, task.specs.state["player"].n
         self.sides = [f"player_{number}" for number in range(self._players)]
         specs = task.observation_spec, task.action_spec
-        self.groups = form_groups(
-            "player", self.sides, *specs, shared=config.share_weights, numbered=config.agent_ids
-        )
+        self._unlike = all(isinstance(spec, Composite) and set(spec) == set(self.sides) for spec in specs)
+        if self._unlike:
+            self.groups = self._unlike_groups(task)
+        else:
+            self.groups = form_groups(
+                "player", self.sides, *specs, shared=config.share_weights, numbered=config.agent_ids
+            )
         shape = config.num_envs, self._players
         self._open, self._moved, self._earned = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape)
         self._last_turns: Columns = {}
 
+    def _unlike_groups(self, task: Task) -> list[AgentGroup]:
+        """Neighbours with equal specs can share weights."""
+        masked, config = task.specs.state.get("action_mask", ()), self._config
+
+        def kind(side: str) -> tuple:
+            return task.observation_spec[side], task.action_spec[side], side in masked
+
+        groups: list[AgentGroup] = []
+        for (observation, action, _), run in groupby(self.sides, kind):
+            sides, start = list(run), sum(group.size for group in groups)
+            name = sides[0] if len(sides) == 1 else f"{sides[0]}_to_{start + len(sides) - 1}"
+            formed = form_groups(
+                name, sides, observation, action, shared=config.share_weights, numbered=config.agent_ids
+            )
+            groups += [replace(group, start=start + group.start) for group in formed]
+        return groups
+
+    def _own(self, group: AgentGroup, state: Columns, player: Tensor) -> Columns:
+        own = _of_group(group, state, player) if self._unlike else state
+        return own | {"observation": _numbered(group, own["observation"], player)}
+
     def policy(self, policies: list[nn.Module]) -> nn.Module:
-        return TurnPolicy(self.groups, policies)
+        return (UnlikeTurnPolicy if self._unlike else TurnPolicy)(self.groups, policies, self._players)
 
     def rewards(self, agent_reward: Any) -> Mapping[str, Tensor]:
         return dict(zip(self.sides, agent_reward.unbind(-1), strict=True))
@@ -85,7 +160,7 @@ class Turns(Layout):
 
     def seen(self, group: AgentGroup, rollout: TensorDict) -> TensorDict:
         player = rollout.get("player")
-        observation = group.observation(from_tensordict(rollout.get("observation")), player)
+        observation = self._own(group, from_tensordict(rollout.select("observation")), player)["observation"]
         return to_tensordict({"observation": observation, "mask": _plays(group, player)}, rollout.shape)
 
     def arrange(self, rollout: TensorDict) -> TensorDict:
@@ -154,9 +229,9 @@ class Turns(Layout):
         own = from_tensordict(steps)
         if group.size < self._players:
             own = take(own, _rows(group, steps))
-        for state in (own, own["next"]):
-            state["observation"] = group.observation(state["observation"], own["player"])
-        return to_tensordict(own, own["player"].shape)
+        player = own["player"]
+        own = self._own(group, own, player) | {"next": self._own(group, own["next"], player)}
+        return to_tensordict(own, player.shape)
 
     def per_step(self, group: AgentGroup, steps: TensorDict, value: Tensor) -> Tensor:
         return value.new_zeros(steps.shape).index_put((_rows(group, steps),), value)

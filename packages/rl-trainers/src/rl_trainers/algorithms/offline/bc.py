@@ -14,7 +14,7 @@ from rl_objectives.losses import BCLoss, Keys
 from ...config.base import Positive, Ranges, Size, Width
 from ...config.changes import Changeable
 from ...core.algorithm import Metrics, Source
-from ...data.datasets import DataSettings
+from ...data.datasets import RecordedSettings
 from ...data.offline import Recorded
 from ...errors import RunError
 from ...networks.actions import Actions
@@ -26,7 +26,7 @@ KEYS = Keys(observation="features", action_mask="legal")
 
 
 @dataclass(frozen=True, kw_only=True)
-class BCConfig(DataSettings, AgentConfig):
+class BCConfig(RecordedSettings, AgentConfig):
     tunable: ClassVar[Ranges] = {"batch_size": (32, 2048)}
 
     hidden: tuple[Width, ...] = (256, 256)

@@ -13,7 +13,9 @@ from ...config.base import Fraction, NonNegative, Ranges, Real, Size
 from ...config.changes import Changeable
 from ...core.algorithm import Metrics, Source
 from ...data.task import Task
+from ...errors import RunError
 from ...networks.actions import JointActions
+from ..agent import task_of
 from ..online.dqn import DQN, DQNConfig
 from ..online.off_policy import OffPolicy
 from ..online.sac import SAC, SACConfig
@@ -43,16 +45,24 @@ class CQL(OffPolicy):
     lists_actions = False
 
     def __new__(cls, config: Any = None, *_: Any, **__: Any) -> "CQL":
-        if not issubclass(cls, DQN | SAC):
-            task = Task(config.env, config.env_options, config.preprocess, config._env_on)
-            cls = _with_parent(cls, SAC if JointActions.obstacle(task.action_spec) else DQN)
-        return super().__new__(cls)
+        if issubclass(cls, DQN | SAC):
+            return super().__new__(cls)
+        task = task_of(config)
+        instance = super().__new__(_with_parent(cls, SAC if JointActions.obstacle(task.action_spec) else DQN))
+        vars(instance)["task"] = task
+        return instance
+
+    def _make_task(self) -> Task:
+        return vars(self).get("task") or super()._make_task()
 
     def make_loss(self, *networks: Any, **options: Any) -> DiscreteCQLLoss | CQLLoss:
         """`networks` are DQN's one, or SAC's actor and critic."""
         config: Any = self.config
         options |= self.penalty_options()
         if not isinstance(self, SAC):
+            for name in ("actor_lr", "critic_lr", "min_alpha", "max_alpha", "sde"):
+                if getattr(config, name):
+                    raise RunError(f"With discrete actions cql is Q-learning, which has no use for {name}.")
             return DiscreteCQLLoss(*networks, error=config.error, **options)
         if self.actions.counts:
             obstacle = "mixes them, or has too many combinations of choices"

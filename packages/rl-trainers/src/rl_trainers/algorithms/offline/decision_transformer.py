@@ -15,7 +15,7 @@ from rl_buffers import ReturnToGo
 from rl_objectives.losses import OnlineDTLoss
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Real, Size, Width
-from ...config.changes import Fixed
+from ...config.changes import Fixed, Rescored
 from ...core.algorithm import Source
 from ...data.offline import FineTuning, FineTuningSettings, Recorded
 from ...networks.actions import RelaxedActions
@@ -41,7 +41,7 @@ class DTConfig(BCConfig):
     hidden: tuple[Width, ...] = (128,)
     lr: Positive = 3e-4
     max_grad_norm: Positive | None = 0.25
-    desired_return: Fixed[Real | None] = None
+    desired_return: Rescored[Real | None] = None
     """The return that the policy asks for; by default that of the best episode it has learned from."""
 
     def __post_init__(self) -> None:

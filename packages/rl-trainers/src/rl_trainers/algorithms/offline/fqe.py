@@ -15,8 +15,9 @@ from ...config.base import Count, Fraction, NonNegative, Positive, Width
 from ...config.changes import Changeable
 from ...config.paths import Absolute
 from ...core.algorithm import Metrics, Source
-from ...data.datasets import DataSettings, open_dataset
+from ...data.datasets import RecordedSettings, open_dataset
 from ...data.offline import Recorded
+from ...data.task import Task
 from ...errors import RunError
 from ...networks.actions import RelaxedActions
 from ...networks.heads import ActionCritic
@@ -28,9 +29,10 @@ _FIRST_STEPS = Slices(1, stride=10**9)
 
 
 @dataclass(frozen=True, kw_only=True)
-class FQEConfig(DataSettings, OffPolicyConfig):
+class FQEConfig(RecordedSettings, OffPolicyConfig):
     refused: ClassVar = {
-        "population": "evaluates to its own estimate, so selection would favour overestimates"
+        "population": "evaluates to its own estimate, so selection would favour overestimates",
+        "critic_only": "trains nothing but a critic",
     }
 
     policy: Changeable[Annotated[str, Absolute]]
@@ -52,6 +54,9 @@ class FQEConfig(DataSettings, OffPolicyConfig):
     prioritized: Literal[False] = False
     hindsight: Literal[0] = 0
 
+    def _check_without_env(self) -> None:
+        """Its evaluations step no env."""
+
 
 class FQE(OffPolicy):
     Config = FQEConfig
@@ -59,8 +64,10 @@ class FQE(OffPolicy):
     unit: Tensor
 
     def __init__(self, config: FQEConfig) -> None:
+        judged = Noisy(config.policy, config.checkpoint, config.epsilon, config.noise_scale)
+        self._judged_specs = judged.task.specs
         super().__init__(config)
-        self.behaviour = judged = Noisy(config.policy, config.checkpoint, config.epsilon, config.noise_scale)
+        self.behaviour = judged
         cpu = torch.device("cpu")
         if judged.config.memory != "none":
             raise RunError(f"The policy of {config.policy} has memory, so single steps cannot judge it.")
@@ -78,6 +85,9 @@ class FQE(OffPolicy):
         self.register_buffer("unit", torch.ones(()))
         self.to(config.device)
         self.optimizer = self.make_optimizer([*critic.parameters(), *self.trunk.parameters()])
+
+    def _make_task(self) -> Task:
+        return Task.of(self.config, specs=None if self.config.env else self._judged_specs)
 
     def source(self) -> Source:
         source = Recorded(self, self.config.batch_size)

@@ -44,7 +44,8 @@ class GAIL(PPO):
     def __init__(self, config: GAILConfig) -> None:
         super().__init__(config)
         self.codes = RelaxedActions(self.task.action_spec)
-        self.encoder = Encoder(self.task.observation_spec, normalize=True, images=config.images)
+        spec, entries = self.task.observation_spec, self._reading.actor_entries
+        self.encoder = Encoder(spec, normalize=True, images=config.images, entries=entries)
         discriminator = self.make_mlp(self.encoder.out_features + self.codes.reals + self.codes.logits, 1)
         self.adversary = GAILLoss(discriminator, gradient_penalty=config.gradient_penalty)
         self.to(config.device)

@@ -45,7 +45,7 @@ class IQL(OffPolicy):
 
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> IQLLoss:
         loss = DiscreteIQLLoss if isinstance(self.actions, JointActions) else IQLLoss
-        value = self.make_mlp(self.trunk.out_features, 1)
+        value = self.make_mlp(self.trunk.critic_features, 1)
         return loss(actor, critic, value, expectile=self.config.expectile, beta=self.config.beta, **options)
 
     def source(self) -> Source:

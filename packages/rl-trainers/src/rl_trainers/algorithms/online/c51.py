@@ -11,6 +11,7 @@ from rl_objectives.functional import categorical_mean
 from rl_objectives.losses import C51Loss
 
 from ...config.base import Real, Width
+from ...config.changes import Fixed
 from .dqn import DQN, QLearningConfig
 
 
@@ -18,9 +19,9 @@ from .dqn import DQN, QLearningConfig
 class C51Config(QLearningConfig):
     atoms: Annotated[Width, Field(ge=2)] = 51
     """Evenly spaced returns that the network gives probabilities for."""
-    v_min: Real = -100.0
+    v_min: Fixed[Real] = -100.0
     """The lowest discounted return that can be represented."""
-    v_max: Real = 100.0
+    v_max: Fixed[Real] = 100.0
     """The highest discounted return that can be represented."""
 
     def __post_init__(self) -> None:

@@ -50,10 +50,11 @@ class DDPG(OffPolicy):
     def explore(self, policy: Policy) -> nn.Module:
         config, spec = self.config, self.task.action_spec
         explorer: nn.Module = policy
-        if self.actions.reals:
+        if self.actions.floats:
             noise = GaussianNoise if config.noise == "gaussian" else OrnsteinUhlenbeck
             explorer = noise(explorer, spec, config.noise_scale)
-        return EpsilonGreedy(explorer, spec, config.epsilon) if self.actions.counts else explorer
+        whole = self.actions.counts or self.actions.reals > self.actions.floats
+        return EpsilonGreedy(explorer, spec, config.epsilon) if whole else explorer
 
     def learn(self, inputs: TensorDict) -> tuple[LossOutput, Metrics]:
         critic = self.loss.critic_loss(inputs)

@@ -12,7 +12,9 @@ from rl_objectives.losses import DQNLoss, LossOutput
 from rl_objectives.nn import NoisyLinear, QHead, resample_noise
 
 from ...config.base import Count, Fraction, Positive, Ranges, Size, Width
+from ...config.changes import Changeable
 from ...core.algorithm import Metrics
+from ...errors import RunError
 from ...networks.actions import JointActions
 from ...networks.heads import Greedy
 from ...networks.policy import Policy
@@ -31,7 +33,7 @@ class QLearningConfig(OffPolicyConfig):
     batch_size: Size = 128
     updates_per_step: Positive = 0.25
     tau: Fraction = 0.02
-    double: bool = True
+    double: Changeable[bool] = True
     """The online network picks the next action, and the target network values it."""
     dueling: bool = False
     """Learn a state value and each action's advantage apart."""
@@ -41,13 +43,13 @@ class QLearningConfig(OffPolicyConfig):
     """Chance of a random action after the warm-up."""
     epsilon_end: Fraction = 0.05
     """Chance of a random action once it has fallen."""
-    epsilon_steps: Count = 10_000
+    epsilon_steps: Changeable[Count] = 10_000
     """Steps over which that chance falls."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(QLearningConfig):
-    error: Literal["huber", "squared"] = "squared"
+    error: Changeable[Literal["huber", "squared"]] = "squared"
     """The loss on the TD error: squared, or huber, which is robust but no longer learns the mean."""
 
 
@@ -59,6 +61,10 @@ class DQN(OffPolicy):
         spec = self.task.action_spec
         if obstacle := JointActions.obstacle(spec):
             raise self._refuse_actions("discrete actions", obstacle, "sac or ppo")
+        if self.trunk.privileged:
+            raise RunError(
+                "With discrete actions the Q network itself acts, so it has no critic_only. Try iql."
+            )
         self.actions = JointActions(spec)
         network = QHead(
             self.trunk.out_features,

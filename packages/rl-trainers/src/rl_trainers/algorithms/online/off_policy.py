@@ -1,14 +1,16 @@
 """What algorithms share that learn from a replay buffer: their settings, their trunk and their update.
 
-There is one trunk, and only the critic's loss trains it, as in DrQ-v2 (Yarats et al., 2022).
+There is one trunk, and only the critic's loss trains it, as in DrQ-v2 (Yarats et al., 2022). With
+`critic_only` the critic has an encoder of its own, and the actor's loss trains the actor's.
 """
 
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -18,8 +20,9 @@ from rl_objectives.losses import Keys, LossOutput
 from rl_objectives.nn import Target
 
 from ...config.base import Count, Fraction, NonNegative, Positive, Ranges, Size, Width
+from ...config.changes import Changeable, Fixed
 from ...core.algorithm import Metrics, Source
-from ...data.goals import Goals
+from ...data.goals import require_goals
 from ...data.replay import Replay
 from ...data.resident import ResidentReplay
 from ...networks.actions import Actions, JointActions, RelaxedActions
@@ -28,6 +31,7 @@ from ...networks.policy import Policy
 from ..agent import Agent, AgentConfig
 from .sequences import as_single_steps, over_n_steps, with_last_successor
 
+_MOST_UPDATES = 10_000
 KEYS = Keys(
     observation="actor_features",
     next_observation="next_actor_features",
@@ -45,19 +49,23 @@ class ReplayConfig(AgentConfig):
     tunable: ClassVar[Ranges] = {"batch_size": (32, 512)}
 
     hidden: tuple[Width, ...] = (256, 256)
-    buffer_size: Count = 1_000_000
+    buffer_size: Changeable[Count] = 1_000_000
     """Steps that the replay buffer holds."""
-    buffer_device: str = "auto"
+    buffer_device: Changeable[str] = "auto"
     """Where the replay buffer keeps them. auto is where the env's tensors live."""
-    batch_size: Size = 256
+    batch_size: Changeable[Size] = 256
     """Steps in one gradient step."""
-    warmup_steps: Count = 1000
+    warmup_steps: Changeable[Count] = 1000
     """Steps of random actions before learning starts."""
     updates_per_step: Positive = 1.0
     """Gradient steps for each step of an env. May be a fraction."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.updates_per_step > _MOST_UPDATES:
+            raise ValueError(
+                f"updates_per_step is {self.updates_per_step:g}, but at most {_MOST_UPDATES:,} is taken."
+            )
         if self.buffer_size < self.num_envs * self.rollout_steps:
             raise ValueError(f"buffer_size ({self.buffer_size}) cannot hold one rollout of all envs.")
 
@@ -75,21 +83,21 @@ class OffPolicyConfig(ReplayConfig):
 
     tau: Fraction = 0.005
     """How far a target network moves towards its online network; 1 copies it."""
-    target_interval: Size = 1
+    target_interval: Changeable[Size] = 1
     """Gradient steps between moves of the target networks."""
-    n_step: Size = 1
+    n_step: Changeable[Size] = 1
     """Rewards that are summed before bootstrapping."""
-    prioritized: bool = False
+    prioritized: Changeable[bool] = False
     """Replay steps with large errors more often."""
-    priority_alpha: NonNegative = 0.6
+    priority_alpha: Fixed[Annotated[NonNegative, Field(le=4)]] = 0.6
     """Exponent of the priorities; 0 is uniform."""
     priority_beta: Fraction = 0.4
     """Exponent of the importance weights at the start. It rises to 1."""
-    priority_beta_steps: Count = 100_000
+    priority_beta_steps: Changeable[Count] = 100_000
     """Steps over which that exponent rises."""
     hindsight: Fraction = 0.0
     """Share of replayed steps whose goal is replaced by one reached later; 0.8 is usual."""
-    burn_in: Count = 0
+    burn_in: Changeable[Count] = 0
     """With memory: steps replayed before each sequence, only to refresh the recorded state."""
 
     def __post_init__(self) -> None:
@@ -112,7 +120,8 @@ class OffPolicy(Agent):
     def __init__(self, config: OffPolicyConfig) -> None:
         super().__init__(config)
         self.random_steps = config.warmup_steps
-        self.goals = Goals(self.task) if config.hindsight else None
+        if config.hindsight:
+            require_goals(self.task)
         self.trunk = self.make_trunk()
         learns = any(True for _ in self.trunk.parameters())
         self.target_trunk = Target(self.trunk) if self.has_targets and learns else None
@@ -125,8 +134,8 @@ class OffPolicy(Agent):
 
     def make_critic(self, outputs: int = 1) -> nn.Module:
         if isinstance(self.actions, JointActions):
-            return self.make_ensemble(self.trunk.out_features, self.actions.logits)
-        width = self.trunk.out_features + self.actions.reals + self.actions.logits
+            return self.make_ensemble(self.trunk.critic_features, self.actions.logits)
+        width = self.trunk.critic_features + self.actions.reals + self.actions.logits
         return ActionCritic(self.make_ensemble(width, outputs))
 
     def make_ensemble(self, inputs: int, outputs: int) -> nn.Module:
@@ -167,25 +176,27 @@ class OffPolicy(Agent):
     def _explorers(self) -> list[Explorer]:
         return [module for module in self.behaviour.modules() if isinstance(module, Explorer)]
 
-    def _features(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor]:
-        """Of each step; of its successor; and of its successor by the target trunk."""
+    def _features(self, batch: TensorDict) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The trunk's of each step; the actor's of its successor; and the critic's, by the target trunk."""
         target = self.target_trunk
         if self.trunk.state_size:
             sequence = with_last_successor(batch)
-            (features,) = self.trunk(sequence)
-            following = features[:, 1:].detach()
-            return features[:, :-1], following, following if target is None else target(sequence)[0][:, 1:]
+            features = self.trunk(sequence)
+            following = [each[:, 1:].detach() for each in features]
+            lagging = following[-1] if target is None else target(sequence)[-1][:, 1:]
+            return [each[:, :-1] for each in features], following[0], lagging
         with torch.no_grad():
-            (following,) = self.trunk(batch.get("next"))
-        return self.trunk(batch)[0], following, following if target is None else target(batch.get("next"))[0]
+            following = self.trunk(batch.get("next"))
+        features = self.trunk(batch)
+        return features, following[0], (following if target is None else target(batch.get("next")))[-1]
 
     def inputs(self, batch: TensorDict, reward: Tensor) -> TensorDict:
         """The batch as the losses take it: features for observations, and actions as networks write them."""
         outcome = batch.get("next")
         features, following, lagging = self._features(batch)
         inputs = {
-            "actor_features": features.detach(),
-            "critic_features": features,
+            "actor_features": features[0].detach() if len(features) == 1 else features[0],
+            "critic_features": features[-1],
             "action": self.actions.from_env(batch.get("action")),
             "reward": reward,
             "next_actor_features": following,

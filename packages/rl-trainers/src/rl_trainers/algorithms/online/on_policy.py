@@ -14,6 +14,7 @@ from rl_objectives.losses import Keys, with_advantage
 from rl_objectives.nn import RunningMoments, init_orthogonal
 
 from ...config.base import Fraction, NonNegative, Positive, Ranges, Real, Size
+from ...config.changes import Changeable, Fixed
 from ...core.algorithm import Metrics, Source
 from ...data.episodes import EpisodeSum
 from ...data.rollouts import Rollouts
@@ -21,6 +22,7 @@ from ...networks.actions import Actions
 from ...networks.heads import Actor
 from ...networks.policy import Policy
 from ..agent import Activation, Agent, AgentConfig
+from .sde import SDE, SDEActor, SDESettings
 
 KEYS = Keys(
     observation="actor_features",
@@ -33,7 +35,7 @@ KEYS = Keys(
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicyConfig(AgentConfig):
+class OnPolicyConfig(SDESettings, AgentConfig):
     tunable: ClassVar[Ranges] = {
         "gamma": (0.9, 0.999),
         "gae_lambda": (0.7, 0.99),
@@ -45,10 +47,14 @@ class OnPolicyConfig(AgentConfig):
     )
 
     num_envs: Size = 8
+    actor_lr: Positive | None = None
+    """The actor's learning rate, if it is not lr."""
+    critic_lr: Positive | None = None
+    """The critic's learning rate, if it is not lr. What both share keeps lr."""
     max_grad_norm: Positive | None = 0.5
     activation: Activation = "tanh"
     normalize_observations: bool = True
-    normalize_rewards: bool = True
+    normalize_rewards: Changeable[bool] = True
     """Divide rewards by the running deviation of the discounted return, or by the largest if that is more."""
     gae_lambda: Fraction = 0.95
     """From one-step targets (0) to Monte Carlo returns (1)."""
@@ -56,10 +62,17 @@ class OnPolicyConfig(AgentConfig):
     """Weight of the entropy bonus."""
     value_coef: NonNegative = 0.5
     """Weight of the critic's loss."""
-    log_std: Real = 0.0
+    log_std: Fixed[Real] = 0.0
     """Initial log deviation of continuous actions, in half-ranges."""
     shared_trunk: bool = True
     """Whether actor and critic share the image encoder and the memory. Their heads are always apart."""
+    critic_only: tuple[str, ...] = ()
+    """Entries of a dict observation that only critics see, such as a simulator's true state."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sde and self.log_std:
+            raise ValueError("With sde the noise starts at sde_log_std. Leave out log_std.")
 
 
 class OnPolicy(Agent):
@@ -74,22 +87,31 @@ class OnPolicy(Agent):
         self.trunk = self.make_trunk(copies=1 if config.shared_trunk else 2)
         self.actions = Actions(self.task.action_spec)
         width = self.trunk.out_features
-        # A small last layer starts every action equally likely.
-        actor = Actor(
-            self.actions,
-            lambda outputs: init_orthogonal(self.make_mlp(width, outputs), last_gain=0.01),
-            "normal",
-            log_std=config.log_std,
-        )
-        self.critic = self.make_critic(width)
+        actor = self._make_actor(width)
+        self.critic = self.make_critic(self.trunk.critic_features)
         weights = {"entropy_coef": config.entropy_coef, "value_coef": config.value_coef}
         self.loss = self.make_loss(actor, self.critic, keys=KEYS, **weights)
         self.behaviour = self.actor_policy = Policy(self.trunk, actor, self.actions, "scored")
+        if config.sde:
+            self.behaviour = SDE(self.actor_policy, config.sde_every)
         self.returns, self.return_moments = EpisodeSum(config.num_envs, config.gamma), RunningMoments()
         self.register_buffer("largest_reward", torch.tensor(1e-8))
         self.to(config.device)
         learned = [*self.trunk.parameters(), *self.loss.parameters()]
-        self.optimizer = self.make_optimizer(learned, eps=1e-5)
+        lrs = {actor: config.actor_lr, self.critic: config.critic_lr}
+        if not config.shared_trunk:
+            for copies in (self.trunk.encoders, self.trunk.memories):
+                lrs |= zip(copies, (config.actor_lr, config.critic_lr), strict=False)
+        self.optimizer = self.make_optimizer(learned, eps=1e-5, module_lrs=lrs)
+
+    def _make_actor(self, features: int) -> nn.Module:
+        def make_network(outputs: int) -> Any:
+            # A small last layer starts every action equally likely.
+            return init_orthogonal(self.make_mlp(features, outputs), last_gain=0.01)
+
+        if self.config.sde:
+            return SDEActor(self.actions, make_network, self.config.sde_log_std, squashed=False)
+        return Actor(self.actions, make_network, "normal", log_std=self.config.log_std)
 
     @abstractmethod
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> Any: ...

@@ -10,12 +10,14 @@ from torch import nn
 
 from rl_objectives.losses import PPOLoss
 
-from ...capture.captured import subroutine
+from ...capture.captured import holds, subroutine
 from ...config.base import NonNegative, Positive, Ranges, Size
+from ...config.changes import Changeable
 from ...core.algorithm import Metrics
+from ...optim import distributed
 from .on_policy import OnPolicy, OnPolicyConfig
 
-_LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value_target", "mask")
+_LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value", "value_target", "mask")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +27,14 @@ class PPOConfig(OnPolicyConfig):
     rollout_steps: Size = 128
     lr: Positive = 5e-4
     entropy_coef: NonNegative = 0.01
-    epochs: Size = 10
+    epochs: Changeable[Size] = 10
     """Passes over each rollout."""
-    minibatch_size: Size = 256
+    minibatch_size: Changeable[Size] = 256
     """Steps in one gradient step."""
     clip: Positive = 0.2
     """How far a probability ratio may move from 1 before it stops counting."""
+    target_kl: Positive | None = None
+    """If set, learning from a rollout stops at the first minibatch whose KL divergence is 1.5 times this."""
     kl_target: Positive | None = None
     """If set, an adaptive penalty holds the KL divergence near this, instead of clipping."""
     value_clip: Positive | None = None
@@ -64,21 +68,27 @@ class PPO(OnPolicy):
         config = self.config
         with torch.no_grad():
             rollout = self.with_advantage(self.with_features(rollout))
-        keys = [*_LEARNED_FROM, *["value"] * (config.value_clip is not None)]
         if self.trunk.state_size:
-            rows = rollout.select(*keys, "memory", "is_init", strict=False).reshape(
-                -1, config.sequence_length
-            )
+            rows = rollout.select(*_LEARNED_FROM, "memory", "is_init", strict=False)
+            rows = rows.reshape(-1, config.sequence_length)
         else:
-            rows = rollout.select(*keys, strict=False).reshape(-1)
+            rows = rollout.select(*_LEARNED_FROM, strict=False).reshape(-1)
         for _ in range(config.epochs):
             divergences = []
             for chosen in self.minibatches(len(rows), rows.numel()):
                 metrics = self.minibatch_step(rows, chosen)
                 divergences.append(metrics["kl"])
                 yield metrics
+                if too_far := self._moved_too_far(metrics["kl"]):
+                    break
+            if too_far:
+                break
         if config.kl_target is not None:
             self.loss.adapt_kl(torch.stack(divergences).mean())
+
+    def _moved_too_far(self, kl: torch.Tensor) -> bool:
+        limit = self.config.target_kl
+        return limit is not None and any(distributed.all_gather(holds(kl > 1.5 * limit)))
 
     @subroutine
     def minibatch_step(self, rows: TensorDict, chosen: torch.Tensor) -> Metrics:

@@ -8,6 +8,7 @@ from torch import nn
 from rl_objectives.losses import REDQLoss
 
 from ...config.base import Positive, Size, Width
+from ...config.changes import Changeable
 from .sac import SAC, SACConfig
 
 
@@ -16,7 +17,7 @@ class REDQConfig(SACConfig):
     critics: Width = 10
     updates_per_step: Positive = 20.0
     policy_delay: Size = 20
-    subset: Width = 2
+    subset: Changeable[Width] = 2
     """The target is the lowest value among this many critics, drawn anew for each batch."""
 
     def __post_init__(self) -> None:

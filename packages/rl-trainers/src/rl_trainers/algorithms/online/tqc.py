@@ -8,6 +8,7 @@ from torch import nn
 from rl_objectives.losses import TQCLoss
 
 from ...config.base import Count, Width
+from ...config.changes import Changeable
 from .sac import SAC, SACConfig
 
 
@@ -15,7 +16,7 @@ from .sac import SAC, SACConfig
 class TQCConfig(SACConfig):
     quantiles: Width = 25
     """Quantiles of the return that each critic gives."""
-    dropped: Count = 2
+    dropped: Changeable[Count] = 2
     """The highest quantiles that the target leaves out, for each critic."""
 
     def __post_init__(self) -> None:
