@@ -72,16 +72,21 @@ nav:
       - Overview: index.md
       - Installing: install.md
       - Tutorial: tutorial.md
+      - A week on your own task: tutorial-reach.md
       - Examples: examples.md
       - Coming from other libraries: coming-from.md
+      - Coming from Stable-Baselines3: stable-baselines3.md
       - Coming from TRL: coming-from-trl.md
   - Guides:
       - Train an agent:
           - Train, resume and evaluate: training.md
           - Choose an algorithm: algorithms.md
+          - Measure and shape an env: shaping.md
+          - Read observations: observations.md
           - Log, plot and film: run-tools.md
           - Find out why nothing is learned: doctor.md
           - Deploy a policy: export.md
+          - Compare and search settings: sweeps.md
           - Tune by evolution: evolution.md
       - Bring your own:
           - Env or algorithm: extending.md

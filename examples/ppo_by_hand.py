@@ -36,6 +36,7 @@ actor = Actor(observations, test_env.action_spec.n)
 critic = init_orthogonal(MLP(observations, [64, 64], 1, "tanh"), last_gain=1.0)
 loss = PPOLoss(actor, critic)
 optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
+decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=60)
 
 with Collector(make_env, actor.act, frames_per_batch=512, total_frames=30_000, seed=0) as collector:
     for rollout in collector:  # [env, time]
@@ -47,6 +48,7 @@ with Collector(make_env, actor.act, frames_per_batch=512, total_frames=30_000, s
                 loss(steps[chosen]).loss.backward()
                 nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
                 optimizer.step()
+        decay.step()
         collector.update_weights()
 
 result = evaluate(test_env, partial(actor.act, greedy=True), episodes=20, seed=1)
