@@ -167,3 +167,17 @@ def test_stable_baselines3_trains_us_on_its_vec_env_and_evaluates_us(memory, cre
     trainer = create("ppo", env=make_vec_env("CartPole-v1", 4), steps=8192, memory=memory).run(quiet=True)
     assert evaluate_policy(trainer, make_vec_env("CartPole-v1", 3), n_eval_episodes=3)[0] > 100
     assert evaluate_policy(trainer, gymnasium.make("CartPole-v1"), 2, warn=False)[0] > 100
+
+
+def test_a_module_that_is_replaced_or_hooked_between_calls_takes_effect(create):
+    trainer, observation = create("sac", env="Pendulum-v1"), np.ones(3, np.float32)
+    before = [trainer.predict(observation)[0] for _ in range(4)][-1]
+    layer = next(m for m in trainer.algorithm.actor_policy.modules() if isinstance(m, torch.nn.Linear))
+    weight, layer.weight = layer.weight, torch.nn.Parameter(-layer.weight.detach())
+    assert trainer.predict(observation)[0] != pytest.approx(before)
+    layer.weight = weight
+    assert trainer.predict(observation)[0] == pytest.approx(before)
+    policy, calls = trainer.algorithm.actor_policy, []
+    policy.register_forward_hook(lambda *_: calls.append(1))
+    assert [trainer.predict(observation)[0] for _ in range(4)][-1] == pytest.approx(before, abs=1e-5)
+    assert len(calls) == 4

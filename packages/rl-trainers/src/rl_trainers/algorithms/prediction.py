@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,20 @@ import torch
 from torch import nn
 
 from rl_collectors import MCTS
-from rl_envs.columns import Columns, from_tensordict, leaves, map_leaves, to_arrays, to_device, to_tensordict
+from rl_envs.columns import (
+    Columns,
+    from_tensordict,
+    leaves,
+    map_leaves,
+    to_arrays,
+    to_device,
+    to_tensor,
+    to_tensordict,
+)
 
+from ..capture.captured import Capture
+from ..capture.opting_in import foreign_code
+from ..capture.watching import Watch
 from ..data.arrays import AgentsForm, Form
 from ..errors import RunError
 from ..networks.encoder import Encoder
@@ -32,6 +45,7 @@ class Predictor:
         self._history = next((m for m in agent.actor_policy.modules() if isinstance(m, History)), None)
         self._snapshot: tuple[int, nn.Module] | None = None
         self._expects_mask = "action_mask" in task.specs.state
+        self._captured: tuple[list[Any], Capture] | None = None
 
     def __call__(
         self, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any
@@ -50,26 +64,31 @@ class Predictor:
             kept[_AGE] = np.where(shown["is_init"], 0, carried.pop(_AGE, 0) + 1)
             shown[SPENT] = -self._earned(observation, kept[_AGE])
         output = self._act(carried | shown, count, deterministic)
-        kept |= to_arrays(output.get("next", {}))
+        kept |= to_arrays(output["next"])
         return self._form.write(to_arrays(output["action"]), shown, size), kept or None
 
     def _act(self, state: Columns, count: int, deterministic: bool) -> Columns:
         policy = self._policy(deterministic)
-        if self._device.type != "cpu":
-            state = to_device(state, self._device)
-        switched: list[dict[str, Any]] = []
-        _set_mode(policy, not deterministic, switched)
         try:
             with torch.no_grad():
-                return from_tensordict(policy(to_tensordict(state, (count,))))
+                if self._device.type != "cpu":
+                    return _step(policy, not deterministic, to_device(state, self._device), count)
+                if not deterministic or self._agent.config.eager:
+                    return _step(policy, not deterministic, state, count)
+                return self._capture(policy)(map_leaves(to_tensor, state), count)
         except Exception as error:
             # Entries that only critics read may be left out. A network fails in any way without the others.
             if absent := self._form.absent(state):
                 raise ValueError(f"The observation lacks {', '.join(absent)}.") from error
             raise
-        finally:
-            for attributes in switched:
-                attributes["training"] = not attributes["training"]
+
+    def _capture(self, policy: nn.Module) -> Capture:
+        """The deterministic step. It starts afresh if the policy's modules have changed since the last."""
+        present = Watch([policy]).state()
+        if self._captured is None or self._captured[0] != present:
+            reason = next((name for name, opted_in in foreign_code(policy) if not opted_in), None)
+            self._captured = present, Capture(partial(_step, policy, False), modules=[policy], reason=reason)
+        return self._captured[1]
 
     def _policy(self, deterministic: bool) -> nn.Module:
         agent = self._agent
@@ -88,6 +107,18 @@ class Predictor:
         if earned is None:
             earned = float(history.wanted) * np.minimum(age / float(history.length), 1)
         return _for_each_env("earned", earned, len(age), np.float32)
+
+
+def _step(policy: nn.Module, training: bool, state: Columns, count: int) -> Columns:
+    """The action, and what the policy carries to its next step."""
+    switched: list[dict[str, Any]] = []
+    _set_mode(policy, training, switched)
+    try:
+        output = from_tensordict(policy(to_tensordict(state, (count,))))
+    finally:
+        for attributes in switched:
+            attributes["training"] = not attributes["training"]
+    return {"action": output["action"], "next": output.get("next", {})}
 
 
 def _set_mode(module: Any, training: bool, switched: list[dict[str, Any]]) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from operator import itemgetter
 from threading import get_ident
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,8 @@ from .tape import Uncapturable
 from .trees import PLAIN
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_of = itemgetter(*_HOOKS)
+_PLAIN = frozenset(PLAIN)
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 
 
@@ -33,18 +36,19 @@ class Watch:
         pending: list[Any] = list(self._roots)
         seen = set()
         for module in pending:
-            if module is None or id(module) in seen:
+            if module is None or (identity := id(module)) in seen:
                 continue
-            seen.add(id(module))
-            attributes = vars(module)
-            found += id(module), type(module), any(map(attributes.get, _HOOKS))
-            foreign = not is_ours(type(module))
-            for name in attributes.keys() - _OF_EVERY_MODULE:
-                cached = type(getattr(type(module), name, None)) is cached_property
-                if not cached and (name[0] != "_" or (foreign and name != "_fast_path")):
-                    found += name, _setting(attributes[name])
-            found += map(tensor_state, (*module._parameters.values(), *module._buffers.values()))
-            pending += module._modules.values()
+            seen.add(identity)
+            kind, attributes = type(module), module.__dict__
+            names = _settings_among(kind, *attributes)
+            found += identity, kind, any(_hooks_of(attributes)), names
+            for name in names:
+                value = attributes[name]
+                found.append(value if type(value) in _PLAIN else _setting(value))
+            for tensors in (attributes["_parameters"], attributes["_buffers"]):
+                if tensors:
+                    found += map(tensor_state, tensors.values())
+            pending += attributes["_modules"].values()
         return found
 
     @contextmanager
@@ -97,6 +101,17 @@ class Watch:
                 self._before[id(module)] = f"{type(module).__name__}.", vars(module), dict(vars(module))
 
 
+@lru_cache(maxsize=1024)
+def _settings_among(kind: Any, *names: str) -> list[str]:
+    """Which of a module's attributes a recording may rest on."""
+    return sorted(
+        name
+        for name in set(names) - _OF_EVERY_MODULE
+        if type(getattr(kind, name, None)) is not cached_property
+        and (name[0] != "_" or (not is_ours(kind) and name != "_fast_path"))
+    )
+
+
 def surroundings(function: Any) -> list[Any]:
     """The state of the variables that a function reads from outside, and of a method's attributes."""
     code, names = getattr(function, "__code__", None), getattr(function, "__globals__", {})
@@ -114,9 +129,9 @@ def tensor_state(tensor: Tensor | None) -> Any:
 
 
 def _setting(value: Any) -> Any:
-    if type(value) in PLAIN:
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
         return tensor_state(value)
     own = getattr(value, "__dict__", {}).items()
-    return id(value), [each for name, each in own if type(each) in PLAIN and name[0] != "_"]
+    return id(value), [each for name, each in own if type(each) in _PLAIN and name[0] != "_"]
