@@ -140,7 +140,12 @@ def loggers(session: nox.Session) -> None:
 def tools(session: nox.Session) -> None:
     """The slow tests of export, `rl doctor`, videos, evolution and extreme settings."""
     install(session, f"{TESTED},onnx", "test", "fixtures")
-    files: tuple[str, ...] = ("exporting", "doctor", "reporting/test_run_videos.py", "evolution/test_evolution.py")
+    files: tuple[str, ...] = (
+        "exporting",
+        "doctor",
+        "reporting/test_run_videos.py",
+        "evolution/test_evolution.py",
+    )
     files += ("config/test_extreme_settings.py", "networks")
     heavy(session, *(f"{TRAINERS}/{name}" for name in files))
 
