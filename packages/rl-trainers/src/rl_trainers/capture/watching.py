@@ -39,7 +39,8 @@ class Watch:
             if module is None or (identity := id(module)) in seen:
                 continue
             seen.add(identity)
-            kind, attributes = type(module), module.__dict__
+            kind: Any = type(module)
+            attributes = module.__dict__
             names = _settings_among(kind, *attributes)
             found += identity, kind, any(_hooks_of(attributes)), names
             for name in names:
