@@ -8,6 +8,8 @@ from test_algorithm_features import logged, weights
 from torch.testing import assert_close
 
 from rl_trainers import Callback, RunError, Trainer
+from rl_trainers.capture.captured import Capture
+from rl_trainers.capture.tape import TOO_LARGE
 from rl_trainers.config.registry import ALGORITHMS
 from rl_trainers.offline import record
 
@@ -296,3 +298,20 @@ def test_a_nan_stops_the_run_before_a_checkpoint_holds_it(algorithm, settings, c
     with pytest.raises(RunError, match=cause):
         create(algorithm, tmp_path, **settings).run(quiet=True)
     assert all(value.isfinite().all() for value in weights(Trainer.load(tmp_path)).values())
+
+
+@pytest.mark.parametrize(("limit", "outcome"), [(2**17, "captured"), (0, TOO_LARGE)])
+def test_an_update_too_large_for_one_recording_is_captured_by_minibatch(
+    limit, outcome, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rl_trainers.capture.native.program.MOST_TEMPORARY_BYTES", limit)
+    settings = {"num_envs": 64, "rollout_steps": 16, "minibatch_size": 64, "epochs": 1, "steps": 3072}
+    reasons, forget = [], Capture.forget
+    monkeypatch.setattr(Capture, "forget", lambda self, why=None: (reasons.append(why), forget(self, why)))
+    captured, eager = (
+        create("ppo", tmp_path / str(eager), eager=eager, hidden=[32, 32], **settings).run(quiet=True)
+        for eager in (False, True)
+    )
+    assert TOO_LARGE in reasons
+    assert parts(captured)["update"] == outcome
+    assert_same_run(captured, eager)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from . import trees
 from .recording import Mode, Recording
-from .tape import Uncapturable
+from .tape import TOO_LARGE, Uncapturable
 from .varying import active
 from .watching import Watch, surroundings, tensor_state
 
@@ -23,6 +23,8 @@ MOST_MISSES = 32
 MOST_DIFFERENCES = 3
 """Calls in a row that should repeat a recording, and do not."""
 _BRANCHES = "it branches on its data"
+_IN_PARTS = (_BRANCHES, TOO_LARGE)
+"""Reasons against one recording of a whole function, which leave its subroutines to be captured."""
 
 
 class Capture:
@@ -69,7 +71,7 @@ class Capture:
         """For a function that yields dicts of scalars. From a CPU's recording they come as floats."""
         if (recording := self._find(arguments, "steps")) is None:
             steps = self.function(*arguments)
-            yield from self._with_subroutines(steps) if self.reason == _BRANCHES else steps
+            yield from self._with_subroutines(steps) if self.reason in _IN_PARTS else steps
             return
         given, outputs = self._given, recording.new_outputs(self.reuse)
         for metrics, ended in recording.program.steps(given.tensors, outputs):
@@ -92,8 +94,8 @@ class Capture:
 
     @property
     def obstacle(self) -> str | None:
-        """Why the work is done in plain torch, if it is. A function that branches works in subroutines."""
-        if self.reason != _BRANCHES or not self._subroutines:
+        """Why the work is done in plain torch, if it is."""
+        if self.reason not in _IN_PARTS or not self._subroutines:
             return self.reason
         return next(filter(None, (each.reason for each in self._subroutines.values())), None)
 

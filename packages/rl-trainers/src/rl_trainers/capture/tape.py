@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .terms import View
 
+TOO_LARGE = "its tensors are so large that torch loses no time on dispatch"
+
 
 class Uncapturable(RuntimeError):
     """Its text says what the function does that a recording cannot repeat, as in "it calls .item()"."""

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import _executor
-from ..tape import Call, InPython, Memory, Operation, Report, Tape, Uncapturable
+from ..tape import TOO_LARGE, Call, InPython, Memory, Operation, Report, Tape, Uncapturable
 from ..terms import View, contiguous_strides
 from . import planning
 from .builder import TYPES, Instruction, Unsupported
 from .lowering import Lowering
 
-MOST_TEMPORARY_BYTES = 2**28
+MOST_TEMPORARY_BYTES = 2**26
 _OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -168,7 +168,7 @@ class Program:
         instructions = self._stage_inputs(planning.needed(b.instructions, memories, home))
         offsets, size = planning.placed(instructions, memories, home)
         if size > MOST_TEMPORARY_BYTES:
-            raise Uncapturable("its tensors are so large that torch loses no time on dispatch")
+            raise Uncapturable(TOO_LARGE)
         fixed = [number for number, memory in enumerate(memories) if memory.tensor is not None]
         # Kept here, since the executor knows them only by address.
         self._storages = [torch.zeros(size, dtype=torch.uint8).untyped_storage()]
