@@ -48,7 +48,7 @@ def open_engine(learner: Any) -> Engine:
     try:
         connect_ray(None)
     except RuntimeError as error:
-        raise RunError(str(error)) from None
+        raise RunError(f"replicas run on Ray. {error}") from None
     device = learner.model.device
     actor = {"num_gpus": int(device.type == "cuda"), **config.replica_options}
     sync: Any = "files" if config.weights_folder else "broadcast"
