@@ -17,7 +17,6 @@ from rl_envs.columns import (
     map_leaves,
     to_arrays,
     to_device,
-    to_tensor,
     to_tensordict,
 )
 
@@ -68,14 +67,12 @@ class Predictor:
         return self._form.write(to_arrays(output["action"]), shown, size), kept or None
 
     def _act(self, state: Columns, count: int, deterministic: bool) -> Columns:
-        policy = self._policy(deterministic)
+        policy, state = self._policy(deterministic), to_device(state, self._device)
         try:
             with torch.no_grad():
-                if self._device.type != "cpu":
-                    return _step(policy, not deterministic, to_device(state, self._device), count)
-                if not deterministic or self._agent.config.eager:
+                if not deterministic or self._device.type != "cpu" or self._agent.config.eager:
                     return _step(policy, not deterministic, state, count)
-                return self._capture(policy)(map_leaves(to_tensor, state), count)
+                return self._capture(policy)(state, count)
         except Exception as error:
             # Entries that only critics read may be left out. A network fails in any way without the others.
             if absent := self._form.absent(state):
