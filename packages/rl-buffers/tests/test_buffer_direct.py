@@ -1,6 +1,7 @@
 """A plain buffer writes and reads a TensorDict in one call of the core. Nothing may show but the speed."""
 
 import ast
+import inspect
 import random
 from pathlib import Path
 
@@ -92,7 +93,7 @@ def test_the_stub_names_what_the_core_has():
     def public(names):
         return {name for name in names if not name.startswith("_")}
 
-    stub = declared(ast.parse(Path(_core.__file__).with_name("_core.pyi").read_text()))
+    stub = declared(ast.parse(Path(inspect.getfile(ReplayBuffer)).with_name("_core.pyi").read_text()))
     assert public(stub) == public(dir(_core))
     for name in ("Index", "Fields", "Direct"):
         assert public(declared(stub[name])) == public(dir(getattr(_core, name)))

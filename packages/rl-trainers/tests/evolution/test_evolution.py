@@ -331,7 +331,7 @@ def test_a_stopped_population_goes_on_to_the_same_result(tmp_path, monkeypatch, 
 
 
 def test_a_member_that_diverges_is_left_out_and_the_rest_go_on(tmp_path, capsys):
-    wild = {"optimizer": "sgd", "max_grad_norm": None, "ranges": {"lr": [1e30, 1e35]}, "rollout_steps": 1}
+    wild = {"optimizer": "sgd", "max_grad_norm": None, "ranges": {"lr": [1e29, 1e30]}, "rollout_steps": 1}
     population = create("a2c", tmp_path / "all", mutations={"none": 1}, **wild).run()
     given, drawn = population.history[0]
     assert (drawn.scores, given.error) == ([], None)
