@@ -83,7 +83,7 @@ class Generation:
         groups = self._groups(
             own_share(self._task.batch(self._offset + step * size, size, config.seed)), step
         )
-        drawn, rounds = list(groups), getattr(config, "resample_rounds", 0)
+        drawn, rounds = list(groups), getattr(config, "_resamples", 0)
         for number in range(rounds):
             if not (flat := [place for place, group in enumerate(groups) if not self._has_signal(group)]):
                 break
@@ -120,7 +120,7 @@ class Generation:
             batches = f"{self._unrewarded} batch{'es' * (self._unrewarded > 1)}"
             raise RunError(f"No episode of {batches} got a reward: {episodes[0].error}")
         learner.reported = mean_rewards(episodes)
-        if getattr(config, "resample_rounds", 0):
+        if getattr(config, "_resamples", 0):
             learner.reported["extra_prompts"] = total(len(episodes) // config.samples - len(played.groups))
         learned = [episode for group in played.groups for episode in group]
         learner.completions = [as_row(each) for each in learned[: config.log_completions]]

@@ -38,10 +38,14 @@ class GRPOConfig(PolicyGradientConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.resample_rounds is None:
-            object.__setattr__(self, "resample_rounds", 3 if self.loss == "dapo" else 0)
         if self.samples < 2:
             raise ValueError("grpo compares the samples of a prompt, so samples must be at least 2.")
+
+    @property
+    def _resamples(self) -> int:
+        """Not stored, so that it follows a `loss` that is changed on resume."""
+        by_default = 3 if self.loss == "dapo" else 0
+        return by_default if self.resample_rounds is None else self.resample_rounds
 
 
 class GRPO(PolicyGradient):
