@@ -11,12 +11,12 @@ nox.options.default_venv_backend = "venv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 # The extras that unmarked tests use.
 TESTED = "atari,chess,hdf5,ifeval,judge,llm,math,mcp,minari,mo-gymnasium,mujoco,openspiel,pettingzoo,ray"
-TESTED += ",download,open-x,optuna,parquet,plot,render,slurm,tables,video,vmas,zstd"
+TESTED += ",download,open-x,optuna,parquet,plot,quantize,render,slurm,tables,video,vmas,zstd"
 BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
 BENCHMARKS = ("training", "buffers", "envs", "collectors", "gae", "grpo", "evolution", "growth", "curves")
-BENCHMARKS += ("tool_turns", "capture", "predict")
+BENCHMARKS += ("tool_turns", "capture", "predict", "language_memory")
 # Peers in environments of their own: the benchmarks that use each, and what it holds. AgileRL pins an older
 # tensordict than ours. The others bring JAX and MKL, and RLtools needs a C++ compiler.
 APART = {
@@ -183,7 +183,7 @@ def bench(session: nox.Session) -> None:
     names, arguments, missed = session.posargs[:1] or BENCHMARKS, session.posargs[1:], []
     if names[0] not in BENCHMARKS:
         session.error(f"No benchmark is named {names[0]}. The choices are {', '.join(BENCHMARKS)}.")
-    install(session, "atari,mujoco,envpool,llm,plot", "fixtures", "peers", "trainers")
+    install(session, "atari,mujoco,envpool,llm,plot,quantize", "fixtures", "peers", "trainers")
     for name in names:
         peers = [f"--{peer}={apart(session, peer)}" for peer, (users, _) in APART.items() if name in users]
         try:

@@ -22,12 +22,13 @@ TEST_SECONDS, SPEED_SECONDS, ROUNDS = 330, 200, 3
 ROWS = {
     "ppo-cartpole": replace(WORKLOADS["ppo-cartpole"], steps=5120),
     "ppo-4096-envs": Workload("ppo", "CartPole-v1", 1_048_576, 4096, 32, 8192, 2, lr=1e-3),
+    "ppo-65536-envs": Workload("ppo", "CartPole-v1", 2**26, 65536, 32, 131_072, 2, lr=1e-3),
     "sac-pendulum": replace(WORKLOADS["sac-pendulum"], steps=500),
 }
 
 
 def test() -> bool:
-    files = sorted(str(path) for path in ROOT.glob("packages/*/tests/test_*_cuda.py"))
+    files = sorted(str(path) for path in ROOT.glob("packages/*/tests/**/test_*_cuda.py"))
     workers = str(min(os.cpu_count() or 1, 12))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda", "-n", workers, *files]
     try:

@@ -2,10 +2,11 @@
 
 from . import conversations, engines, tasks, tools
 from .adapters import add_adapter, add_lora, merged_weights
-from .log_probs import token_log_probs
-from .losses import PolicyLoss, dpo_loss, kl_estimate, minor_sft_loss, preference_loss, sft_loss
+from .log_probs import token_divergences, token_log_probs
+from .losses import PolicyLoss, kl_estimate, minor_sft_loss, sft_loss
 from .masks import last_token, pad, padding_mask, spread
 from .models import context_length, load_model, load_tokenizer, output_head, recompute_layers, shares_prefixes
+from .preferences import dpo_loss, ipo_loss, kto_loss, orpo_loss, preference_loss, simpo_loss
 from .prefix_tree import micro_batches
 from .scoring import hidden_states, predicting_states, sequence_log_probs
 from .values import ActionValueHead, ValueHead, ilql_loss, token_gae, value_loss
@@ -22,13 +23,16 @@ __all__ = [
     "engines",
     "hidden_states",
     "ilql_loss",
+    "ipo_loss",
     "kl_estimate",
+    "kto_loss",
     "last_token",
     "load_model",
     "load_tokenizer",
     "merged_weights",
     "micro_batches",
     "minor_sft_loss",
+    "orpo_loss",
     "output_head",
     "pad",
     "padding_mask",
@@ -38,8 +42,10 @@ __all__ = [
     "sequence_log_probs",
     "sft_loss",
     "shares_prefixes",
+    "simpo_loss",
     "spread",
     "tasks",
+    "token_divergences",
     "token_gae",
     "token_log_probs",
     "tools",

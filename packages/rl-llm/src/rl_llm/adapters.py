@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .errors import require
+from .low_precision import dequantized, is_quantized
 from .models import body, without_adapter_wrapper
 
 # Their kernels read the weight of `out_proj` and never call the layer, so peft refuses to adapt it.
@@ -82,11 +84,14 @@ def _unfit(model: Any) -> list[str]:
 def merged_weights(model: Any, *, as_saved: bool = False) -> Iterator[tuple[str, Tensor]]:
     """The names and values of the parameters, one at a time, with any adapter added in.
 
-    The model is unchanged. With `as_saved` they have the names and shapes of a checkpoint's files, as vLLM
-    needs them: experts that transformers holds in one tensor then come singly.
+    The model is unchanged. With `as_saved` they are the tensors of a checkpoint's files, as vLLM needs them:
+    buffers are among them, and experts that transformers holds in one tensor come singly. Quantized weights
+    come in the model's dtype. Of a model that FSDP has sharded, all processes must read them together.
     """
     model = without_adapter_wrapper(model)
-    weights = _merged(model, "", set())
+    weights = _merged(model, "", set(), model.dtype, buffers=as_saved)
+    if hasattr(model, "unshard"):  # their memory is freed before the reader is done with them
+        weights = ((name, weight.clone()) for name, weight in weights)
     if not as_saved:
         yield from weights
         return
@@ -95,21 +100,40 @@ def merged_weights(model: Any, *, as_saved: bool = False) -> Iterator[tuple[str,
         yield from revert(model, dict(module)).items()
 
 
-def _merged(module: Any, path: str, seen: set[Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _merged(
+    module: Any, path: str, seen: set[Tensor], dtype: torch.dtype, *, buffers: bool
+) -> Iterator[tuple[str, Tensor]]:
     if hasattr(module, "original_module"):  # trained whole, as one of `modules_to_save`
         module = module.modules_to_save[module.active_adapters[0]]
-    elif hasattr(module, "base_layer"):
-        module, seen = _merged_copy(module), set()  # remembering a copy would keep it in memory
-    for name, parameter in module.named_parameters(recurse=False):
-        if parameter not in seen:
-            seen.add(parameter)
-            yield path + name, parameter.detach()
-    for name, child in module.named_children():
-        yield from _merged(child, f"{path}{name}.", seen)
+    if hasattr(module, "base_layer") or is_quantized(module):
+        module, seen = _plain_copy(module, dtype), set()  # remembering a copy would keep it in memory
+    with ExitStack() as stack:
+        if hasattr(module, "unshard"):
+            module.unshard()
+            stack.callback(module.reshard)
+        own = dict(module.named_parameters(recurse=False))
+        for name, buffer in module.named_buffers(recurse=False) if buffers else ():
+            if name not in module._non_persistent_buffers_set:
+                own[name] = buffer
+        for name, tensor in own.items():
+            if tensor not in seen:
+                seen.add(tensor)
+                yield path + name, tensor.detach()
+        for name, child in module.named_children():
+            yield from _merged(child, f"{path}{name}.", seen, dtype, buffers=buffers)
 
 
 @torch.no_grad()
-def _merged_copy(layer: Any) -> Any:
+def _plain_copy(layer: Any, dtype: torch.dtype) -> Any:
+    if is_quantized(layer):
+        return dequantized(layer, dtype)
+    if is_quantized(base := layer.base_layer):
+        plain, (name,) = dequantized(base, dtype), layer.active_adapters
+        if name in layer.lora_variant:  # such as DoRA
+            plain.weight.copy_(layer.lora_variant[name].merge_safe(layer, name, plain.weight))
+        else:
+            plain.weight.add_(layer.get_delta_weight(name))
+        return plain
     layer = copy.deepcopy(layer)
     while hasattr(layer, "base_layer"):  # a layer of experts has one wrapper for each of its parameters
         layer.merge()

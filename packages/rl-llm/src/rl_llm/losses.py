@@ -31,7 +31,7 @@ def _require_choice(name: str, value: str, choices: Any) -> None:
         raise ValueError(f"Unknown {name} {value!r}. Choose from {list(choices)}.")
 
 
-def _select(mask: Tensor, **tensors: Tensor) -> list[Tensor]:
+def select(mask: Tensor, **tensors: Tensor) -> list[Tensor]:
     """The tensors with zeros outside `mask`, so that padding reaches neither a loss nor a gradient."""
     require_same_shape(mask=mask, **tensors)
     return [torch.where(mask.bool(), tensor, 0.0) for tensor in tensors.values()]
@@ -142,7 +142,7 @@ class PolicyLoss:
         if advantages.shape == mask.shape[:-1]:
             advantages = advantages.unsqueeze(-1).expand_as(mask)
         old = (log_probs if old_log_probs is None else old_log_probs).detach()
-        new, old, advantages = _select(
+        new, old, advantages = select(
             mask, log_probs=log_probs, old_log_probs=old, advantages=advantages.detach()
         )
         lengths = mask.sum(-1, keepdim=True).clamp(min=1)
@@ -152,11 +152,11 @@ class PolicyLoss:
             log_ratio = log_ratio.detach().sum(-1, keepdim=True) / lengths + (new - new.detach())
         loss, clipped = self._surrogate(new, log_ratio, advantages)
         if engine_log_probs is not None:
-            (sampled,) = _select(mask, engine_log_probs=engine_log_probs)
+            (sampled,) = select(mask, engine_log_probs=engine_log_probs)
             loss = loss * importance_ratio(old - sampled).clamp(max=self.max_correction)
         terms = {"clip_fraction": clipped}
         if reference_log_probs is not None:
-            (reference,) = _select(mask, reference_log_probs=reference_log_probs)
+            (reference,) = select(mask, reference_log_probs=reference_log_probs)
             terms["kl"] = kl_estimate(new, reference, self.kl_estimator)
             if self.kl_coef:
                 loss = loss + self.kl_coef * terms["kl"]
@@ -195,12 +195,12 @@ def sft_loss(
     """
     if kl_coef and reference_log_probs is None:
         raise ValueError(f"kl_coef is {kl_coef}, but no reference_log_probs were given.")
-    (log_probs,) = _select(mask, log_probs=log_probs)
+    (log_probs,) = select(mask, log_probs=log_probs)
     tokens = mask.count_nonzero() if normalizer is None else normalizer
     loss = normalized(-log_probs.sum(), tokens)
     metrics = {"sft_loss": loss.detach()}
     if reference_log_probs is not None:
-        (reference,) = _select(mask, reference_log_probs=reference_log_probs)
+        (reference,) = select(mask, reference_log_probs=reference_log_probs)
         kl = normalized(kl_estimate(log_probs, reference).sum(), tokens)
         loss, metrics["kl"] = loss + kl_coef * kl, kl.detach()
     return LossOutput(loss, metrics)
@@ -219,53 +219,8 @@ def minor_sft_loss(
     `log_probs`, `reference_log_probs` and `mask` are `[sequence, token]`. The larger `beta`, the sooner it
     fades. `normalizer` is by default the number of sequences.
     """
-    new, reference = _select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
+    new, reference = select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
     present = mask.any(-1)
     per_sequence = torch.where(present, -F.logsigmoid(beta * (new - reference).sum(-1)), 0.0)
     loss = normalized(per_sequence.sum(), present.sum() if normalizer is None else normalizer)
     return LossOutput(loss, {"sft_loss": loss.detach()})
-
-
-def preference_loss(
-    scores: Tensor,
-    *,
-    label_smoothing: float = 0.0,
-    center_coef: float = 0.0,
-    normalizer: Tensor | float | None = None,
-) -> LossOutput:
-    """The Bradley-Terry loss on `[pair, 2]` `scores`, the chosen one first.
-
-    `label_smoothing` is the chance that a preference is wrong. `center_coef` pulls each pair's sum to 0.
-    `normalizer` is by default the number of pairs.
-    """
-    if scores.ndim != 2 or scores.shape[1] != 2:
-        raise ValueError(f"scores has shape {list(scores.shape)}, but needs [pair, 2].")
-    margin = scores[:, 0] - scores[:, 1]
-    per_pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
-    per_pair = per_pair + center_coef * scores.sum(-1).square()
-    pairs = len(scores) if normalizer is None else normalizer
-    terms = {"preference_loss": per_pair, "margin": margin, "accuracy": margin > 0}
-    metrics = {name: normalized(term.detach().sum(), pairs) for name, term in terms.items()}
-    return LossOutput(normalized(per_pair.sum(), pairs), metrics)
-
-
-def dpo_loss(
-    log_probs: Tensor,
-    reference_log_probs: Tensor,
-    mask: Tensor,
-    *,
-    beta: float = 0.1,
-    label_smoothing: float = 0.0,
-    normalizer: Tensor | float | None = None,
-) -> LossOutput:
-    """The loss of direct preference optimisation (Rafailov et al., 2023).
-
-    `log_probs`, `reference_log_probs` and `mask` are `[pair, 2, token]`, the chosen one first. `beta` scales
-    the log-ratios, and `label_smoothing` is the chance that a preference is wrong. `normalizer` is by default
-    the number of pairs.
-    """
-    if mask.ndim != 3 or mask.shape[1] != 2:
-        raise ValueError(f"mask has shape {list(mask.shape)}, but needs [pair, 2, token].")
-    new, reference = _select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
-    scores = beta * (new - reference).sum(-1)
-    return preference_loss(scores, label_smoothing=label_smoothing, normalizer=normalizer)

@@ -1,16 +1,19 @@
 """Loading transformers models, and what the rest of the package asks of them."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
+from unittest import mock
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .errors import require
+from .low_precision import quantization, suit_cpu
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -26,12 +29,22 @@ def _is_adapter(name: str) -> bool:
 
 
 def load_model(
-    name: Any, *, scorer: bool = False, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+    name: Any,
+    *,
+    scorer: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device = "cpu",
+    quantize: Literal["4bit", "8bit"] | None = None,
+    keep: Callable[[Tensor], Tensor] | None = None,
 ) -> Any:
     """A causal language model, or with `scorer` a reward model, by its hub `name` or folder.
 
     A peft adapter is merged into its base. Dropout is off, as it would move probability ratios from 1.
-    A model that is loaded already is checked and moved to `device`, and keeps its dtype.
+    A model that is loaded already is checked and moved to `device`, and keeps its dtype. On the device "meta"
+    no weights are read, and the model has its checkpoint's `dtype`.
+
+    `quantize` stores the linear layers in that many bits, with bitsandbytes. `keep` is given each weight as
+    it is read, and returns what the model keeps in its place.
     """
     transformers = require("transformers")
     if isinstance(name, torch.nn.Module):
@@ -40,25 +53,72 @@ def load_model(
             _require_known_head(without_adapter_wrapper(model))
         return model
     if _is_adapter(name):
-        peft = require("peft")
-        base_name = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
-        base = load_model(base_name, scorer=scorer, dtype=dtype, device=device)
-        return peft.PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_(True).eval()
+        base_name = require("peft").PeftConfig.from_pretrained(name).base_model_name_or_path
+        base = load_model(base_name, scorer=scorer, dtype=dtype, device=device, quantize=quantize, keep=keep)
+        return base if base.device.type == "meta" else _with_adapter_merged(base, name, keep)
     # An adapter records this name, and may be loaded from another working directory.
     name = os.path.abspath(name) if os.path.isdir(name) else name
-    if scorer:
-        loader = transformers.AutoModelForSequenceClassification
-        return loader.from_pretrained(name, dtype=dtype, num_labels=1).to(device).eval()
-    kind, loader = type(transformers.AutoConfig.from_pretrained(name)), transformers.AutoModelForCausalLM
+    options: dict[str, Any] = {"num_labels": 1} if scorer else {}
+    config, device = transformers.AutoConfig.from_pretrained(name, **options), torch.device(device)
+    loader = transformers.AutoModelForSequenceClassification if scorer else _generating_loader(config)
+    if device.type == "meta":
+        with device:
+            return loader.from_config(config, dtype=config.dtype or torch.float32)
+    if quantize:
+        options |= {"quantization_config": quantization(quantize, dtype, device), "device_map": device}
+    with _keeping(keep) if keep else nullcontext():
+        model = loader.from_pretrained(name, dtype=dtype, **options)
+    model = (model if quantize else model.to(device)).eval()
+    if device.type == "cpu":
+        suit_cpu(model)
+    if not scorer:
+        _require_known_head(model)
+    return model
+
+
+def _generating_loader(config: Any) -> Any:
+    transformers = require("transformers")
     # Such as Mistral Small, which transformers knows only together with its image encoder.
     if (
-        kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     ):
-        loader = transformers.AutoModelForImageTextToText
-    model = loader.from_pretrained(name, dtype=dtype).to(device).eval()
-    _require_known_head(model)
-    return model
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+@contextmanager
+def _keeping(keep: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    seen: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def on_weight(module: Any, name: str, weight: Tensor) -> None:
+        if not weight.is_meta and id(weight) not in seen:  # a tied weight comes twice
+            seen[id(weight)], weight.data = weight, keep(weight.data)
+
+    # Threads would read ahead, up to the whole model.
+    with (
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        torch.nn.modules.module.register_module_parameter_registration_hook(on_weight),
+    ):
+        yield
+
+
+def _with_adapter_merged(base: Any, name: str, keep: Callable[[Tensor], Tensor] | None) -> Any:
+    adapted = require("peft").PeftModel.from_pretrained(base, name)
+    if keep is None:
+        model = adapted.merge_and_unload()
+    else:
+        for layer in adapted.modules():
+            if hasattr(layer, "base_layer"):
+                layer.merge()
+                for weight in layer.get_base_layer().parameters():
+                    weight.data = keep(weight.data)
+        model = adapted.unload()
+    for weight in model.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    if model.device.type == "cpu":
+        suit_cpu(model)
+    return model.eval()
 
 
 def recompute_layers(model: Any) -> None:
@@ -139,6 +199,7 @@ def shares_prefixes(model: Any, length: int) -> bool:
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     return (
         model.is_backend_compatible()
+        and not getattr(model, "_needs_plain_rows", bool)()
         and not getattr(model, "_is_stateful", False)
         and config._attn_implementation in ("sdpa", "eager")
         and set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS

@@ -11,8 +11,10 @@ from typing import Any
 from ..models import end_ids
 from .call_forms import CallForm
 from .calls import CALL_EXAMPLES, ToolCall, parse_calls
-from .messages import Message, as_messages, is_learned, reasoning_of, without_reasoning
+from .images import Images
+from .messages import Message, as_messages, is_learned, media_of, reasoning_of, without_reasoning
 from .parsing import Parser
+from .pictures import Picture
 from .template import USER, Template, Tools, calling
 from .turns import Turns
 
@@ -54,6 +56,7 @@ class Chat:
     those in the configs of `model`, which is a loaded model or its name.
     `prompt_format` says what becomes of a row's prompt that is text and no list of messages: with "chat" it
     is a user's message, with "text" it is continued as it stands, and "auto" is "chat" given a template.
+    With `images`, messages may hold parts such as `{"type": "image", "image": "cat.png"}`.
     """
 
     def __init__(
@@ -63,11 +66,12 @@ class Chat:
         *,
         model: Any = None,
         prompt_format: str = "auto",
+        images: Images | None = None,
         **variables: Any,
     ) -> None:
         if prompt_format not in PROMPT_FORMATS:
             raise ValueError(f"Found {prompt_format=}, but need one of {', '.join(PROMPT_FORMATS)}.")
-        self.tokenizer = tokenizer
+        self.tokenizer, self.images = tokenizer, images
         self._given = template, model, variables
         self._unsaid = not (template or tokenizer.chat_template)
         self._keeps_text = prompt_format == "text" or (prompt_format == "auto" and self._unsaid)
@@ -90,7 +94,10 @@ class Chat:
 
     def prompt(self, messages: Any, tools: Tools = None) -> list[int]:
         """The ids from which the model writes its next turn. `tools` are JSON schemas to list for it."""
-        return self._ids(self._opening(as_messages(messages), tools))
+        messages = as_messages(messages)
+        pictures = self._pictures(messages)
+        (text,) = self._expanded([self._opening(messages, tools)], pictures)
+        return self._marked(self._ids(text), pictures)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a sampled turn, without its terminator."""
@@ -133,11 +140,14 @@ class Chat:
             for index in learned[:-1]:
                 if reasoning_of(messages[index])[0] not in whole:
                     messages[index] = without_reasoning(messages[index])
-        text, written = self._spliced(messages, learned, tools)
+        pictures = self._pictures(messages)
+        pieces = self._expanded(self._spliced(messages, learned, tools), pictures)
+        text, written = "".join(pieces), b"".join(bytes([n % 2]) * len(each) for n, each in enumerate(pieces))
         encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         # By its last character: tokenizers that trim offsets give a lone space an empty range.
         mask = [end > 0 and bool(written[end - 1]) for _, end in encoding["offset_mapping"]]
-        return Encoded(encoding["input_ids"], [False, *mask[1:]])  # nothing predicts the first token
+        ids = self._marked(encoding["input_ids"], pictures)
+        return Encoded(ids, [False, *mask[1:]])  # nothing predicts the first token
 
     def bridge(
         self, before: Sequence[Message], reply: Sequence[int], after: Sequence[Message], tools: Tools = None
@@ -154,6 +164,21 @@ class Chat:
         place = ids.index(self.tokenizer.convert_tokens_to_ids(end))
         return ids[place + self._turns.replaces(sampled, end) :]
 
+    def _pictures(self, messages: list[Message]) -> list[Picture]:
+        parts = [(each["role"], part) for each in messages for part in media_of(each)]
+        for role, part in parts:
+            if self.images is None or part["type"] != "image":
+                raise ValueError(f"Found a part of type {part['type']!r}, but the model reads text.")
+            if role == "assistant":
+                raise ValueError("Found an image in a reply, but the model writes text.")
+        return [Picture.of(part.get("image")) for _, part in parts]
+
+    def _expanded(self, pieces: list[str], pictures: list[Picture]) -> list[str]:
+        return self.images._expanded(pieces, pictures) if self.images and pictures else pieces
+
+    def _marked(self, ids: list[int], pictures: list[Picture]) -> list[int]:
+        return self.images._marked(ids, pictures) if self.images and pictures else ids
+
     def _opening(self, messages: list[Message], tools: Tools) -> str:
         if self._unsaid:
             self._unsaid = False
@@ -163,8 +188,8 @@ class Chat:
         self._template.require_shown(messages, tools)
         return self._template.render(messages, prompt=True, tools=tools)
 
-    def _spliced(self, messages: list[Message], learned: list[int], tools: Tools) -> tuple[str, bytes]:
-        """The text that an episode with these replies would have, and which characters the model wrote."""
+    def _spliced(self, messages: list[Message], learned: list[int], tools: Tools) -> list[str]:
+        """The text that an episode with these replies would have. The model wrote every second piece."""
         pieces, context = [], self._opening(messages[: learned[0]], tools)
         for index, following in zip(learned, [*learned[1:], None], strict=True):
             unused, body, stop = self._turns.written(messages[:index], messages[index], tools)
@@ -178,8 +203,7 @@ class Chat:
                 )
                 stop = end if end in self._turns.stops else stop
             pieces.append(body + stop)
-        pieces.append(context)
-        return "".join(pieces), b"".join(bytes([n % 2]) * len(piece) for n, piece in enumerate(pieces))
+        return [*pieces, context]
 
     def _for_row(self, *, text: bool = False, variables: dict[str, Any] | None = None) -> "Chat":
         """The chat for a row whose prompt is plain `text`, or that has template variables of its own."""
@@ -189,7 +213,9 @@ class Chat:
             return self
         if (key := json.dumps(variables, sort_keys=True, default=str)) not in self._variants:
             template, model, own = self._given
-            self._variants[key] = Chat(self.tokenizer, template, model=model, **own | variables)
+            self._variants[key] = Chat(
+                self.tokenizer, template, model=model, images=self.images, **own | variables
+            )
         return self._variants[key]
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from os.path import commonprefix
 
 from ..errors import located
@@ -14,7 +15,9 @@ from .layouts import (
     is_text,
     messages_in,
     prompt_in,
+    require_no_pictures,
     unusable,
+    with_pictures,
     with_system,
 )
 from .messages import REASONING_FIELDS, Message, as_messages, reasoning_of, text_of
@@ -23,6 +26,7 @@ from .rows import Columns, Row, Source, read_rows
 _COMPLETION_COLUMNS = ("completion", "response", "output", "answer")
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask", "attention_mask")
 _SIDES = ("chosen", "rejected")
+_LABELS = dict.fromkeys(("true", "1", "1.0"), 1.0) | dict.fromkeys(("false", "0", "0.0"), 0.0)
 
 
 def read_demonstrations(
@@ -70,6 +74,28 @@ def read_preferences(
     return pairs
 
 
+def read_labelled(
+    source: Source, chat: Chat, max_length: int | None = None, columns: Columns = None
+) -> list[Encoded]:
+    """Replies whose `reward` is 1 if they are good, and 0 if they are bad.
+
+    A row is a demonstration with a `label` that is true or false, or a preference, which gives one of each.
+    `source`, `chat`, `max_length` and `columns` are as in `read_demonstrations`.
+    """
+    examples = []
+    for row in read_rows(source, columns):
+        with located(row.origin):
+            _require_unweighted(row, "margin")
+            if row.find(*_SIDES):
+                found = list(zip(_pair(row, chat), (1.0, 0.0), strict=True))
+            elif (label := _LABELS.get(str(row.value("label")).strip().lower())) is None:
+                raise ValueError(f"Found the label {row.data['label']!r:.80}, but need true or false.")
+            else:
+                found = [(_demonstration(replace(row, ignored=row.ignored | {"label"}), chat), label)]
+            examples += [_fitted(replace(each, reward=reward), max_length) for each, reward in found]
+    return examples
+
+
 def _demonstration(row: Row, chat: Chat) -> Encoded:
     if row.find("label") and str(row.data["label"]).lower() == "false" and not _is_raw(row):
         raise unusable("label", "a reply that is labelled false would be imitated like the others")
@@ -77,6 +103,7 @@ def _demonstration(row: Row, chat: Chat) -> Encoded:
         return _tokenized(row, len(chat.tokenizer))
     if _is_raw(row):
         context_in(row)
+        require_no_pictures(row)
         tokens = chat.tokenizer(str(row.data["text"]), verbose=False)["input_ids"]
         if not chat.stopped(tokens):
             end = chat.tokenizer.eos_token_id
@@ -136,7 +163,7 @@ def _repeats(conversation: list[Message], prompt: list[Message]) -> bool:
 def _encoded(row: Row, chat: Chat, messages: list[Message], start: int, plain: bool = False) -> Encoded:
     context = context_in(row)
     own = chat._for_row(text=plain, variables=context.variables)
-    return own.encode(messages, context.tools, start=start, keep_reasoning=True)
+    return own.encode(with_pictures(row, messages), context.tools, start=start, keep_reasoning=True)
 
 
 def _is_raw(row: Row) -> bool:
@@ -145,6 +172,7 @@ def _is_raw(row: Row) -> bool:
 
 def _tokenized(row: Row, vocabulary: int) -> Encoded:
     context_in(row)
+    require_no_pictures(row)
     tokens = row.data["input_ids"]
     if not (
         isinstance(tokens, list) and all(type(each) is int and 0 <= each < vocabulary for each in tokens)

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import located
-from .messages import MEDIA, Message, as_messages, require_text, text_of
+from .messages import MEDIA, Message, as_messages, media_of, require_text, text_of
+from .pictures import Picture
 from .rows import Row
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
 CONVERSATION_COLUMNS = ("messages", "conversations")
+_IMAGE_COLUMNS, _IMAGE_PARTS = ("image", "images", "image_url"), ("image", "image_url")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _MEDIA_FILE = re.compile(r"(?i)^data:|^https?:|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm)$")
 
@@ -34,8 +36,72 @@ def messages_in(row: Row, *names: str, role: str = "user") -> list[Message]:
         with located("The list of messages is not valid JSON"):
             value = json.loads(value)
     messages = as_messages(_without_nulls(value) if row.typed else value, role)
-    require_text(messages)
+    require_text(messages, but=_IMAGE_PARTS)
     return messages
+
+
+def with_pictures(row: Row, messages: list[Message]) -> list[Message]:
+    """`messages` with every image read: those of their own parts, and those of the row's columns.
+
+    The columns' images fill the parts that name none, or the places of "<image>" in a user's text. Without
+    either they go before the first user message's text.
+    """
+    waiting = _image_cells(row)
+    if not waiting and not any(map(media_of, messages)):
+        return messages
+    marks = bool(waiting) and not any(map(media_of, messages))
+    messages = [
+        each | {"content": _parts(each, marks)} if each["role"] == "user" or media_of(each) else each
+        for each in messages
+    ]
+    places = [part for each in messages for part in media_of(each)]
+    empty = [part for part in places if _image_in(part) is None]
+    if waiting and not empty:
+        first = next((each for each in messages if each["role"] == "user"), None)
+        if first is None or places:
+            raise ValueError("The row has images in a column, but its messages have no place for them.")
+        empty = places = [{"type": "image"} for _ in waiting]
+        first["content"] = places + first["content"]
+    if len(empty) != len(waiting):
+        raise ValueError(f"The messages have places for {len(empty)} images, but the row has {len(waiting)}.")
+    for part in places:
+        given = waiting.pop(0) if _image_in(part) is None else _image_in(part)
+        part.clear()
+        part.update(type="image", image=Picture.of(given, row.folder))
+    return messages
+
+
+def require_no_pictures(row: Row) -> None:
+    if _image_cells(row):
+        raise unusable(str(row.find(*_IMAGE_COLUMNS)), "an image needs a prompt or messages to stand in")
+
+
+def _image_cells(row: Row) -> list[Any]:
+    found = []
+    for name in filter(row.find, _IMAGE_COLUMNS):
+        value = row.data[name]
+        value = _json_in(row, name) if isinstance(value, str) and value.lstrip().startswith("[") else value
+        found += filter(_is_media, value if isinstance(value, list) else [value])
+    return found
+
+
+def _is_media(value: Any) -> bool:
+    return not isinstance(value, str) or bool(_MEDIA_FILE.search(value.strip()))  # "ubuntu:24.04" is none
+
+
+def _image_in(part: dict[str, Any]) -> Any:
+    return next((part[key] for key in ("image", "image_url", "path", "url") if part.get(key)), None)
+
+
+def _parts(message: Message, marks: bool) -> list[dict[str, Any]]:
+    if not isinstance(text := message["content"], str):
+        return [dict(part) for part in text]
+    pieces = re.split(r"\n?(<image>)\n?", text) if marks else [text]
+    return [
+        {"type": "image"} if n % 2 else {"type": "text", "text": each}
+        for n, each in enumerate(pieces)
+        if each
+    ]
 
 
 def is_text(value: Any) -> bool:
@@ -70,11 +136,10 @@ def with_system(row: Row, messages: list[Message]) -> list[Message]:
 
 
 def context_in(row: Row) -> Context:
-    """The row's `tools` and `chat_template_kwargs`. Raises if it has media or documents."""
+    """The row's `tools` and `chat_template_kwargs`. Raises if it has sound, video or documents."""
     for name in filter(row.find, MEDIA):
-        value = row.data[name]
-        if not isinstance(value, str) or _MEDIA_FILE.search(value):  # "ubuntu:24.04" is no picture
-            raise unusable(name, "the model is given text only")
+        if name not in _IMAGE_COLUMNS and _is_media(row.data[name]):
+            raise unusable(name, "the model is given text and images only")
     if row.find("documents"):
         raise unusable("documents", "they are not put into the prompt")
     tools, variables = _json_in(row, "tools") or [], _json_in(row, "chat_template_kwargs") or {}

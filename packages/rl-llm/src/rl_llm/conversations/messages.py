@@ -62,10 +62,11 @@ def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and all(message.get(key, 1) for key in _SWITCHES)
 
 
-def require_text(messages: Sequence[Message]) -> None:
-    """Raises if a message holds an image or other media, which no model here is given."""
+def require_text(messages: Sequence[Message], but: Sequence[str] = ()) -> None:
+    """Raises if a message holds media, other than parts of the types in `but`."""
     for message in messages:
-        kinds = [part["type"] for part in media_of(message)] + [key for key in MEDIA if message.get(key)]
+        kinds = [part["type"] for part in media_of(message) if part["type"] not in but]
+        kinds += [key for key in MEDIA if message.get(key)]
         if kinds:
             raise ValueError(f"Found a part of type {kinds[0]!r}, but the model reads text.")
 

@@ -33,6 +33,8 @@ class Row:
     """Columns that only a reward function or an env may read."""
     typed: bool = False
     """Whether it comes from an Arrow table, where an object has the keys of all others, filled with None."""
+    folder: Path = Path()
+    """Where the files that it names are."""
 
     def find(self, *names: str) -> str | None:
         """The first of the columns `names` that has a value here."""
@@ -67,8 +69,9 @@ def read_rows(source: Source, columns: Columns = None) -> list[Row]:
         found, typed = reader(name), reader in (_hub, _parquet)
     else:
         name, found, typed = "the dataset", _given(source), hasattr(source, "features")
+    folder = Path(name).parent if os.path.isfile(name) else Path()
     try:
-        rows = [_row(data, f"{name}, {place}", columns or {}, typed) for place, data in found]
+        rows = [_row(data, f"{name}, {place}", columns or {}, typed, folder) for place, data in found]
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     if not rows:
@@ -76,7 +79,7 @@ def read_rows(source: Source, columns: Columns = None) -> list[Row]:
     return rows
 
 
-def _row(data: Any, origin: str, columns: Mapping[str, str | None], typed: bool) -> Row:
+def _row(data: Any, origin: str, columns: Mapping[str, str | None], typed: bool, folder: Path) -> Row:
     if not isinstance(data, Mapping):
         raise ValueError(f"{origin}: Found {data!r:.80}, but need an object with named fields.")
     with located(origin):  # half of an emoji, which JSON can spell and no tokenizer takes
@@ -86,7 +89,7 @@ def _row(data: Any, origin: str, columns: Mapping[str, str | None], typed: bool)
     if missing := [name for name in renamed.values() if name not in data]:
         raise ValueError(f"{origin}: Found the columns {list(data)}, but not {missing[0]!r}.")
     data |= {wanted: data[name] for wanted, name in renamed.items()}
-    return Row(data, origin, frozenset(columns.keys() - renamed.keys()), typed)
+    return Row(data, origin, frozenset(columns.keys() - renamed.keys()), typed, folder)
 
 
 def _plain(name: str) -> str:

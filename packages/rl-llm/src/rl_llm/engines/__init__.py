@@ -5,7 +5,8 @@ from .engine import Completion, Completions, Engine, Sampling
 from .replicas import Replicas
 from .transformers import TransformersEngine
 from .vllm import VLLMEngine
-from .weight_sync import WeightBroadcast, WeightFiles
+from .vllm_servers import VLLMServers
+from .weight_sync import WeightBroadcast, WeightFiles, save_weights
 
 __all__ = [
     "BatchingEngine",
@@ -16,6 +17,8 @@ __all__ = [
     "Sampling",
     "TransformersEngine",
     "VLLMEngine",
+    "VLLMServers",
     "WeightBroadcast",
     "WeightFiles",
+    "save_weights",
 ]

@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import Any
 
 from torch import Tensor
 
@@ -79,6 +81,14 @@ class BatchingEngine(Engine):
     def load_weights(self, weights: Weights) -> None:
         with self._busy:
             self._engine.load_weights(weights)
+
+    def load_adapter(self, config: Mapping[str, Any], weights: Weights) -> None:
+        with self._busy:
+            self._engine.load_adapter(config, weights)
+
+    def sleep(self) -> None:
+        with self._busy:
+            self._engine.sleep()
 
     def close(self) -> None:
         with self._busy:

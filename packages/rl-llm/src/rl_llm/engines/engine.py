@@ -68,6 +68,11 @@ class Sampling:
     def _of(self, prompts: slice) -> "Sampling":
         return self if self.seeds is None else replace(self, seeds=self.seeds[prompts])
 
+    def _seeds(self, count: int) -> Sequence[int]:
+        """One for each of `count` prompts."""
+        generator = None if self.seed is None else torch.Generator().manual_seed(self.seed)
+        return self.seeds or torch.randint(2**62, (count,), generator=generator).tolist()
+
     def _ends_in_string(self, ids: list[int], tokenizer: Any) -> bool:
         """Whether the last of `ids` completes a stop string."""
         if not self.stop_strings or len(ids) <= self.min_new_tokens:
@@ -160,6 +165,13 @@ class Engine(ABC):
     @abstractmethod
     def next_logits(self, prompts: list[list[int]]) -> Tensor:
         """`[prompt, vocabulary]` log-probabilities of the next token, on the CPU."""
+
+    def load_adapter(self, config: Mapping[str, Any], weights: Weights) -> None:
+        """Takes a LoRA adapter in place of any earlier one: the contents of peft's two files."""
+        raise ValueError(f"A {type(self).__name__} takes whole weights, and no adapter.")
+
+    def sleep(self) -> None:  # noqa: B027
+        """Gives its GPU memory back until it is next used, if it can."""
 
     def close(self) -> None:  # noqa: B027
         """Frees what the engine holds."""

@@ -1,10 +1,10 @@
 """Copies of an engine as Ray actors, behind the interface of one."""
 
 import os
-import random
+import socket
 import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
@@ -14,14 +14,16 @@ from torch import Tensor
 
 from ..errors import require
 from .engine import Draw, Engine, Sampling, Weights
+from .routing import Router
 from .weight_sync import WeightBroadcast, WeightFiles
 
 
 class Replicas(Engine):
     """`count` actors that each run `make_engine()`, on the Ray cluster that this process is connected to.
 
-    Prompts go out in parts of about `part_size`, each to the first replica that is free. New weights travel
-    by `sync`: "broadcast" (from `device`), or "files" in `folder`, which every machine must see.
+    A prompt goes to the replica that has computed its start, or else to the one with the fewest, in calls of
+    at most `part_size`. New weights travel by `sync`: "broadcast" (from `device`), or "files" in `folder`,
+    which every machine must see. No replica runs on the GPUs in `avoid`, each a host name and a GPU's id.
     `options` are Ray's for each actor, such as `num_gpus`.
     """
 
@@ -34,6 +36,7 @@ class Replicas(Engine):
         folder: str | os.PathLike | None = None,
         device: str = "cpu",
         part_size: int = 256,
+        avoid: Collection[tuple[str, str]] = (),
         **options: Any,
     ) -> None:
         if count < 1 or part_size < 1 or sync not in ("broadcast", "files"):
@@ -43,11 +46,18 @@ class Replicas(Engine):
         self._ray = ray = require("ray")
         options = {"num_cpus": 1, **options}
         _require_room(ray, count, options)
-        self._part_size = part_size
+        self._part_size, self._route = part_size, Router(count)
         with ExitStack() as stack:
-            self._actors = [ray.remote(_Replica).options(**options).remote() for _ in range(count)]
-            for actor in self._actors:
+            self._actors: list[Any] = []
+            idle: list[Any] = []
+            while len(self._actors) < count:
+                actor = ray.remote(_Replica).options(**options).remote()
                 stack.callback(ray.kill, actor)
+                # Ray chooses the GPUs. An actor that got one to avoid stays idle, and so keeps others off it.
+                misplaced = avoid and not set(avoid).isdisjoint(ray.get(actor.gpus.remote()))
+                (idle if misplaced else self._actors).append(actor)
+                _require_room(ray, count, options, len(idle))
+            stack.callback(idle.clear)
             *own, stop_ids = ray.get([actor.start.remote(make_engine) for actor in self._actors])[0]
             super().__init__(*own)
             self.chat.stop_ids = stop_ids
@@ -71,22 +81,24 @@ class Replicas(Engine):
         return channel
 
     def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]:
-        # A seed for each part, so that the result does not depend on which replica took it.
-        seeds = random.Random(sampling.seed)
-        calls = [
-            (prompts[part], replace(sampling._of(part), seed=seeds.getrandbits(62)))
-            for part in self._parts(prompts)
-        ]
-        return [draw for draws in self._spread("generate_tokens", calls) for draw in draws]
+        seeds = sampling._seeds(len(prompts))  # so that a result does not depend on which replica gave it
+        return self._spread(
+            "generate_tokens", prompts, lambda part: [replace(sampling, seeds=tuple(seeds[n] for n in part))]
+        )
 
     def score_tokens(self, sequences: list[list[int]], starts: list[int]) -> list[list[float]]:
-        calls = [(sequences[part], starts[part]) for part in self._parts(sequences)]
-        return [row for rows in self._spread("score_tokens", calls) for row in rows]
+        return self._spread("score_tokens", sequences, lambda part: [[starts[n] for n in part]])
 
     def next_logits(self, prompts: list[list[int]]) -> Tensor:
-        return torch.cat(self._spread("next_logits", [(prompts[part],) for part in self._parts(prompts)]))
+        return torch.stack(self._spread("next_logits", prompts, lambda part: []))
+
+    def load_adapter(self, config: Mapping[str, Any], weights: Weights) -> None:
+        self._route.forget()
+        tensors = self._ray.put([(name, weight.cpu()) for name, weight in weights])
+        self._ray.get([actor.call.remote("load_adapter", config, tensors) for actor in self._actors])
 
     def load_weights(self, weights: Weights) -> None:
+        self._route.forget()
         if isinstance(self._channel, WeightFiles):
             self._channel.send(weights)
         loading = [actor.receive.remote() for actor in self._actors]
@@ -97,31 +109,27 @@ class Replicas(Engine):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _parts(self, prompts: list[list[int]]) -> list[slice]:
-        """A run of equal prompts is not cut, so that its replica computes the prompt once."""
-        size, starts = min(self._part_size, -(-len(prompts) // len(self._actors))), [0]
-        for index in range(1, len(prompts)):
-            if index - starts[-1] >= size and prompts[index] != prompts[index - 1]:
-                starts.append(index)
-        return list(map(slice, starts, [*starts[1:], len(prompts)]))
-
-    def _spread(self, method: str, calls: list[Any]) -> list[Any]:
-        pool = self._ray.util.ActorPool(self._actors)
-        results = pool.map_unordered(
-            lambda actor, job: actor.call.remote(method, *job), list(enumerate(calls))
-        )
-        return [result for _, result in sorted(results, key=lambda numbered: numbered[0])]
+    def _spread(self, method: str, prompts: list[list[int]], more: Callable[[list[int]], Any]) -> list[Any]:
+        """The result for each prompt. `more` gives a call's other arguments, from its prompts' indices."""
+        calls = [
+            (part, actor.call.remote(method, [prompts[n] for n in part], *more(part)))
+            for actor, share in zip(self._actors, self._route(prompts), strict=True)
+            for part in (share[n : n + self._part_size] for n in range(0, len(share), self._part_size))
+        ]
+        found = {n: each for part, call in calls for n, each in zip(part, self._ray.get(call), strict=True)}
+        return [found[n] for n in range(len(prompts))]
 
 
-def _require_room(ray: Any, count: int, options: dict[str, Any]) -> None:
+def _require_room(ray: Any, count: int, options: dict[str, Any], idle: int = 0) -> None:
     """Ray itself would start a cluster that nobody asked for, or wait for ever for resources."""
     if not ray.is_initialized():
         raise RuntimeError("Replicas need a Ray cluster, and none is started for you. Call ray.init() first.")
     for option, resource in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
-        needed, present = count * options.get(option, 0), ray.cluster_resources().get(resource, 0)
-        if needed > present:
+        each = options.get(option, 0)
+        if (needed := count * each) > (present := ray.cluster_resources().get(resource, 0) - idle * each):
+            others = " beside the learner's" * bool(idle)
             raise ValueError(
-                f"{count} replicas need {needed:g} {resource}s, but the cluster has {present:g}."
+                f"{count} replicas need {needed:g} {resource}s, but the cluster has {present:g}{others}."
             )
 
 
@@ -147,5 +155,8 @@ class _Replica:
             # After an error too, or a broadcast's sender would wait until its timeout.
             deque(weights, maxlen=0)
 
-    def call(self, method: str, number: int, arguments: tuple[Any, ...]) -> tuple[int, Any]:
-        return number, getattr(self._engine, method)(*arguments)
+    def gpus(self) -> list[tuple[str, str]]:
+        return [(socket.gethostname(), str(each)) for each in require("ray").get_gpu_ids()]
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._engine, method)(*arguments)

@@ -155,6 +155,8 @@ class _Decoder:
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
         self._attended = torch.cat((self._attended[parents], real), 1)
         self._tokens = torch.cat((self._tokens[parents], tokens), 1)
+        if hasattr(self._body, "get_rope_index"):  # with images, its positions depend on all earlier tokens
+            vars(self._body)["_history"] = self._tokens
         output = self._body(
             input_ids=tokens,
             attention_mask=(self._attended if self._attends else real).long(),
@@ -162,11 +164,12 @@ class _Decoder:
             use_cache=True,
             **{self._cache_name: self._cache},
         )
+        vars(self._body).pop("_history", None)
         self.hidden, self._cache = output[0][:, -1], output[self._cache_name]
 
     def history(self) -> Tensor:
-        """Each row's tokens, with its last one in place of padding."""
-        return torch.where(self._attended, self._tokens, self._tokens[:, -1:])
+        """Each row's tokens, with its last one in place of padding and images."""
+        return torch.where(self._attended & (self._tokens >= 0), self._tokens, self._tokens[:, -1:])
 
 
 def _penalized(logits: Tensor, history: Tensor, penalty: float) -> Tensor:

@@ -1,6 +1,10 @@
 """Generation with vLLM, in this process."""
 
+import itertools
 import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,6 +14,7 @@ from ..conversations import Chat
 from ..errors import require
 from ..models import load_tokenizer
 from .engine import Draw, Engine, Sampling, Weights
+from .weight_sync import save_adapter, save_weights
 
 
 class VLLMEngine(Engine):
@@ -34,30 +39,16 @@ class VLLMEngine(Engine):
         max_length = self._llm.llm_engine.model_config.max_model_len
         super().__init__(load_tokenizer(model) if tokenizer is None else tokenizer, max_length)
         self.chat = Chat(self.tokenizer, model=model)
+        self._can_sleep, self._asleep = options.get("enable_sleep_mode", False), False
+        self._adapter: Any = None
+        self._held, self._numbers = ExitStack(), itertools.count(1)
         self._has_workers = (
             options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1) > 1
         )
 
     def generate_tokens(self, prompts: list[list[int]], sampling: Sampling) -> list[Draw]:
-        generator = None if sampling.seed is None else torch.Generator().manual_seed(sampling.seed)
-        # A seed each: with one seed, the samples of a prompt would all be the same.
-        seeds = sampling.seeds or torch.randint(2**62, (len(prompts),), generator=generator).tolist()
-        settings = {
-            "max_tokens": sampling.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k or 0,
-            "top_p": sampling.top_p,
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
-            "min_tokens": sampling.min_new_tokens,
-            "stop": list(sampling.stop_strings),
-            "detokenize": bool(sampling.stop_strings),
-            "skip_special_tokens": False,
-            "stop_token_ids": list(sampling.stop or ()),
-            "ignore_eos": True,
-            "logprobs": 0,
-        }
-        results = self._run(prompts, [{**settings, "seed": seed} for seed in seeds])
+        settings = [each | {"detokenize": bool(each["stop"])} for each in requests(len(prompts), sampling)]
+        results = self._run(prompts, settings)
         outputs = [result.outputs[0] for result in results]
         return [(list(out.token_ids), _chosen(out.token_ids, out.logprobs)) for out in outputs]
 
@@ -75,19 +66,71 @@ class VLLMEngine(Engine):
 
     def load_weights(self, weights: Weights) -> None:
         """Takes `merged_weights(model, as_saved=True)`: vLLM knows weights by their names in a checkpoint."""
-        if self._has_workers:  # they get the arguments pickled, which a generator cannot be
-            weights = [(name, weight.cpu()) for name, weight in weights]
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        self._wake()
+        self._drop_adapter()
+        if self._has_workers:  # they would get the arguments pickled, all at once
+            with TemporaryDirectory() as folder:
+                save_weights(weights, folder)
+                self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        else:
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds states of the old weights.")
 
+    def load_adapter(self, config: Mapping[str, Any], weights: Weights) -> None:
+        """Needs the options `enable_lora=True` and a `max_lora_rank` that is large enough."""
+        self._drop_adapter()
+        folder, number = self._held.enter_context(TemporaryDirectory()), next(self._numbers)
+        save_adapter(config, weights, folder)
+        # Under a new name, so that no cached prefix of the last one is used.
+        self._adapter = require("vllm.lora.request").LoRARequest(str(number), number, folder)
+
+    def sleep(self) -> None:
+        """With the option `enable_sleep_mode=True`, moves the weights to the host and frees the cache."""
+        if self._can_sleep and not self._asleep:
+            self._llm.sleep(level=1)
+            self._asleep = True
+
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
+        self._held.close()
+
+    def _wake(self) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()  # vLLM cannot use what torch keeps in reserve
+            self._llm.wake_up()
+            self._asleep = False
+
+    def _drop_adapter(self) -> None:
+        """vLLM itself evicts it when the next one comes."""
+        self._adapter = None
+        self._held.close()
 
     def _run(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> list[Any]:
+        self._wake()
         parameters = [self._vllm.SamplingParams(**{"detokenize": False, **each}) for each in settings]
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return self._llm.generate(inputs, parameters, use_tqdm=False)
+        return self._llm.generate(inputs, parameters, use_tqdm=False, lora_request=self._adapter)
+
+
+def requests(count: int, sampling: Sampling) -> list[dict[str, Any]]:
+    """vLLM's sampling parameters for `count` prompts."""
+    settings = {
+        "max_tokens": sampling.max_new_tokens,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k or 0,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "min_tokens": sampling.min_new_tokens,
+        "stop": list(sampling.stop_strings),
+        "skip_special_tokens": False,
+        "stop_token_ids": list(sampling.stop or ()),
+        "ignore_eos": True,
+        "logprobs": 0,
+    }
+    # A seed each: with one seed, the samples of a prompt would all be the same.
+    return [settings | {"seed": seed} for seed in sampling._seeds(count)]
 
 
 def _chosen(tokens: list[int], tables: list[dict[int, Any]]) -> list[float]:

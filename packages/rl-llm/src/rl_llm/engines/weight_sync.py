@@ -3,7 +3,7 @@
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,36 @@ from .engine import Weights
 
 FORMAT = 1
 _HEADER_BYTES = 1024
+
+
+def save_weights(weights: Weights, folder: str | os.PathLike, *, file_bytes: int = 2**28) -> None:
+    """Writes `weights` into `folder` as transformers does, holding about `file_bytes` of them at a time."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    files: dict[str, str] = {}
+    waiting: dict[str, Tensor] = {}
+    total = 0
+
+    def write(name: str) -> None:
+        save_file(waiting, Path(folder, name), {"format": "pt"})
+        files.update(dict.fromkeys(waiting, name))
+        waiting.clear()
+
+    for name, weight in weights:
+        if waiting and sum(each.nbytes for each in waiting.values()) + weight.nbytes > file_bytes:
+            write(f"model-{len(files):05}.safetensors")
+        waiting[name], total = weight.to("cpu", copy=True).contiguous(), total + weight.nbytes
+    if not files:
+        write("model.safetensors")
+        return
+    write(f"model-{len(files):05}.safetensors")
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def save_adapter(config: Mapping[str, Any], weights: Weights, folder: str) -> None:
+    Path(folder, "adapter_config.json").write_text(json.dumps(config, default=sorted))
+    tensors = {name: weight.cpu().contiguous() for name, weight in weights}
+    save_file(tensors, Path(folder, "adapter_model.safetensors"))
 
 
 class WeightFiles:

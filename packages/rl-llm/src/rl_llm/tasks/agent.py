@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from ..awaiting import settled
 from ..conversations import Chat, Message, ToolCall
-from ..conversations.messages import as_messages, require_text, text_of
+from ..conversations.messages import as_messages, media_of, require_text, text_of
 from ..conversations.rows import is_empty
 from ..tools import Session
 from .episode import Episode, Prompt
@@ -156,7 +156,11 @@ def _reset(env: Any, prompt: Prompt) -> Any:
 
 def _appended(messages: list[Message], text: str) -> list[Message]:
     if messages and messages[-1]["role"] == "user":
-        return [*messages[:-1], {**messages[-1], "content": text_of(messages[-1]) + text}]
+        last = messages[-1]
+        content = (
+            [*last["content"], {"type": "text", "text": text}] if media_of(last) else text_of(last) + text
+        )
+        return [*messages[:-1], last | {"content": content}]
     return messages + as_messages(text)
 
 

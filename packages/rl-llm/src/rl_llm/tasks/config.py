@@ -16,6 +16,8 @@ from ..conversations.layouts import (
     context_in,
     has_plain_prompt,
     prompt_in,
+    require_no_pictures,
+    with_pictures,
 )
 from ..conversations.messages import text_of
 from ..conversations.rows import Columns, Source, read_rows
@@ -125,7 +127,9 @@ def read_prompts(source: Source, columns: Columns = None, *, optional: bool = Fa
         with located(row.origin):
             messages, data = [], {"seed": number, **row.data} if optional else row.data
             if not optional or row.find(*PROMPT_COLUMNS, *CONVERSATION_COLUMNS):
-                messages = prompt_in(row)
+                messages = with_pictures(row, prompt_in(row))
+            else:
+                require_no_pictures(row)
             if messages and messages[-1]["role"] == "assistant":
                 data = {"solution": text_of(messages.pop()), **data}
             if not optional and not any(message["role"] == "user" for message in messages):

@@ -93,13 +93,16 @@ class Task:
         extra = [each for each in prompt.tools or () if each["function"]["name"] not in own]
         return [{"type": "function", "function": each} for each in shared] + extra or None
 
-    def check(self, chat: Chat, max_length: int, max_new_tokens: int) -> None:
-        """Raises, naming the row, if a prompt leaves no room for a reply."""
+    def check(self, chat: Chat, max_length: int, max_new_tokens: int) -> int:
+        """Raises, naming the row, if a prompt leaves no room for a reply. Returns the longest's length."""
+        longest = 0
         for prompt in (*self.train, *self.held_out):
             if prompt.messages:
                 with located(prompt.origin):
                     tokens = prompt._chat(chat).prompt(self._opening(prompt.messages), self._schemas(prompt))
                     require_room(tokens, max_length, max_new_tokens)
+                    longest = max(longest, len(tokens))
+        return longest
 
     def demonstrations(self, chat: Chat, prompts: Sequence[Prompt]) -> list[Encoded]:
         """Each prompt followed by its `solution`, or else its `answer`."""

@@ -72,7 +72,9 @@ ALGORITHMS = {
         "ExpertIteration", "text", "Sample, keep the best and imitate it", "language.expert_iteration"
     ),
     "sft": Entry("SFT", "text", "Supervised fine-tuning on demonstrations", "language.sft"),
-    "dpo": Entry("DPO", "text", "Direct preference optimisation", "language.dpo"),
+    "dpo": Entry("DPO", "text", "Direct preference optimisation, IPO, SimPO and ORPO", "language.dpo"),
+    "kto": Entry("KTO", "text", "Learning from replies that are labelled good or bad", "language.kto"),
+    "distill": Entry("Distill", "text", "Learning a teacher model's next tokens", "language.distill"),
     "reward-model": Entry("RewardModel", "text", "A reward model from preferences", "language.reward_model"),
     "ilql": Entry("ILQL", "text", "Offline Q-learning from replies with rewards", "language.ilql"),
 }

@@ -55,6 +55,10 @@ class Algorithm(nn.Module, ABC):
     Config: ClassVar[type[BaseConfig]]
     capturable = False
     """Set it to True in a class of your own to have its torch code recorded and run natively."""
+    _ranks_share_source: ClassVar[bool] = False
+    """Whether all ranks take their share of one stream of batches, so that a run can go on with more."""
+    _sharded = False
+    """Whether each rank holds a part of the weights. All ranks then call `publish`."""
 
     def __init__(self, config: BaseConfig) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from ..config import comparing
 from ..config.base import Config
 from ..errors import Damaged, RunError, unknown
 from ..optim import distributed
-from ..runs.state_file import load_state
+from .loading import read_state
 from .state import RunState
 
 _ALWAYS = {"return": "eval_return", "length": "eval_length"}
@@ -53,11 +53,11 @@ class Judge:
         if not (file := self._state.folder.checkpoints.best).exists():
             return
         try:
-            saved = load_state(file)
+            saved = read_state(file, self._config)
         except Damaged as error:
             logging.getLogger(__name__).warning(f"{error} The next evaluation will replace it.")
-            return
-        if self._state.fault(saved["algorithm"]):
+            saved = None
+        if any(distributed.all_gather(saved is None or self._state.fault(saved["algorithm"]))):
             return
         earlier = comparing.earlier_settings(saved, file)
         if earlier is not None and not comparing.needs_new_scores(earlier, self._config):
@@ -71,11 +71,11 @@ class Judge:
             return  # It is of other networks, so the next evaluation replaces it.
         else:
             metrics = distributed.all_gather(self._evaluate())[0]
+            if math.isfinite(self._score(metrics)):
+                settings = comparing.recorded(self._state.name, self._config)
+                self._keep(saved | {"settings": settings, "algorithm": algorithm.snapshot()}, metrics)
         finally:
             algorithm.restore(present)
-        if math.isfinite(self._score(metrics)):
-            settings = comparing.recorded(self._state.name, self._config)
-            self._keep(saved | {"settings": settings}, metrics)
 
     def judge(self, metrics: Mapping[str, float]) -> str | None:
         """Keeps the present weights if they are the best. Gives the reason to stop, if there is one."""
@@ -103,5 +103,4 @@ class Judge:
 
     def _keep(self, saved: dict[str, Any], metrics: Mapping[str, float]) -> None:
         self._best = {**metrics, "steps": saved["tally"]["steps"]}
-        if not distributed.rank():
-            self._state.folder.checkpoints.save_best(saved | {"evaluation": self._best})
+        self._state.folder.checkpoints.save_best(saved | {"evaluation": self._best})

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from rl_objectives.nn import RunningMoments
 
+from ..optim.distributed import local
+
 _CHECKED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -49,6 +51,7 @@ def _bad_values(tree: Any, path: str = "") -> Iterator[tuple[str, float]]:
 
 @torch.no_grad()
 def _bad_value(tensor: Tensor) -> float | None:
+    tensor = local(tensor)
     if tensor.dtype not in _CHECKED or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_sparse:
         return None
     # A sum is quicker, and only an overflow makes it err.

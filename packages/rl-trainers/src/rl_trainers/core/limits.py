@@ -48,7 +48,9 @@ def _require(needed: float, what: str, device: str, settings: str) -> None:
 def networks_within_memory(config: Any, *, training: bool) -> Iterator[None]:
     """Around the building of an agent. Each weight is counted when it is made, before it is filled."""
     if not _is_agents(config):
-        yield  # A language model's frozen weights have no moments, and its loader places them.
+        if training and hasattr(config, "_require_memory"):
+            config._require_memory()
+        yield
         return
     copies = _IN_TRAINING if training and config.optimizer.lower() != "sgd" else 1
     room, seen = memory(config.device) / copies, 0
@@ -114,7 +116,7 @@ def _bytes(spec: Any) -> int:
 
 
 @contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors(config: Any = None) -> Iterator[None]:
     """What an env does against its interface, and a lack of memory, are no faults of the program."""
     try:
         yield
@@ -134,6 +136,5 @@ def one_line_errors() -> Iterator[None]:
             raise
         details = " ".join(str(error).rpartition("DefaultCPUAllocator: ")[2].split())
         details = f" ({details:.200})" if details else ""
-        raise RunError(
-            f"The run needs more memory than there is{details}. Lower sizes such as {_SIZES}."
-        ) from error
+        advice = getattr(config, "_saving_memory", f"Lower sizes such as {_SIZES}.")
+        raise RunError(f"The run needs more memory than there is{details}. {advice}") from error

@@ -43,27 +43,33 @@ def _default(field: dataclasses.Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
+def read_state(file: Path, config: Config) -> Any:
+    """A rank that will hold a shard of the weights reads no more than that."""
+    return load_state(file, own_rows=getattr(config, "shard", False) and distributed.world_size() > 1)
+
+
 def read_checkpoint(opened: Opened, which: int | str | None) -> tuple[Path, dict[str, Any]] | None:
     """The file and the state of `which`, by default the newest. None for a run that has not begun."""
-    found = _newest(opened.folder) if which is None else None
+    found = _newest(opened) if which is None else None
     if which is not None:
-        found = (file := opened.folder.checkpoints.state_file(which)), load_state(file)
+        found = (file := opened.folder.checkpoints.state_file(which)), read_state(file, opened.config)
     if found:
         earlier = comparing.earlier_settings(found[1], found[0]) or opened.replaced
         comparing.require_allowed(earlier, opened.name, opened.config, opened.folder.config)
     return found
 
 
-def _newest(folder: RunFolder) -> tuple[Path, dict[str, Any]] | None:
+def _newest(opened: Opened) -> tuple[Path, dict[str, Any]] | None:
+    folder = opened.folder
     folder.require_checkpoint_if_trained()
     # Read first: a run that is training writes it after each checkpoint.
     saved, faults = folder.steps_saved(), []
     for checkpoint in reversed(folder.checkpoints.all()):
         try:
-            state = load_state(checkpoint / STATE)
+            state = read_state(checkpoint / STATE, opened.config)
         except Damaged as error:
             if not checkpoint.exists():  # A run that is training has just pruned it.
-                return _newest(folder)
+                return _newest(opened)
             faults.append(str(error))
             continue
         if faults or saved > int(checkpoint.name):

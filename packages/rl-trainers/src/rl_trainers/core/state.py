@@ -15,10 +15,10 @@ from ..optim import distributed
 from ..runs.checkpoints import STATE, own_part
 from ..runs.metrics import Tally
 from ..runs.run_folder import RunFolder
-from ..runs.state_file import checksum, load_state, save_state
+from ..runs.state_file import checksum, load_state, save_shards, save_state
 from . import faults
 from .algorithm import Algorithm, Source
-from .loading import none_left, say_going_back
+from .loading import none_left, read_state, say_going_back
 from .randomness import Randomness
 
 
@@ -59,10 +59,11 @@ class RunState:
         if distributed.all_gather(whole.exists())[0]:
             return None
         state = self.as_saved()
-        if not self._leading:
-            # Weights and moments are those of rank 0. Running statistics may differ.
-            state["algorithm"] = dict(self.algorithm.named_buffers())
         with checkpoints.new(self.tally.steps, self.config.keep_checkpoints) as folder:
+            state = save_shards(state, (folder if self._leading else folder.parent) / "shards")
+            if not self._leading:
+                # Weights and moments are those of rank 0. Running statistics may differ.
+                state["algorithm"] = dict(self.algorithm.named_buffers())
             save_state(state, folder / STATE)
             source.save(folder)
         return whole
@@ -140,13 +141,16 @@ class RunState:
         algorithm = self.algorithm
         if checkpoint is None:
             return stack.enter_context(closing(algorithm.source()))
-        state, stays = load_state(file := checkpoint / STATE), checkpoint == self._origin
+        state, stays = read_state(file := checkpoint / STATE, self.config), checkpoint == self._origin
         if fault := self.fault(state["algorithm"]):
             raise Damaged(f"{file} is of no use: {fault}.")
         self._require_edits_to_last(checkpoint)
         earlier = comparing.earlier_settings(state, file) or self.replaced
         comparing.require_allowed(earlier, self.name, self.config, self.folder.config)
-        if not (own := own_part(checkpoint)).exists():
+        own = own_part(checkpoint)
+        if not own.exists() and algorithm._ranks_share_source:
+            own = checkpoint
+        elif not own.exists():
             size = distributed.world_size()
             raise RunError(f"{self.folder.path} was trained by fewer than {size} processes.")
         # Before the first update, opening a source may fit normalisers, which has been done already.
@@ -154,7 +158,7 @@ class RunState:
         source = stack.enter_context(closing(algorithm.source()))
         self._origin = self._origin if stays else None
         self._restore(file, state, algorithm=not stays)
-        if not self._leading:
+        if own != checkpoint:
             state = load_state(own / STATE)
             self.randomness.load_state_dict(state["randomness"])
             buffers = state["algorithm"]

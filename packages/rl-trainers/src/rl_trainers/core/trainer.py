@@ -188,7 +188,7 @@ class Trainer:
         episodes = self.config.eval_episodes if episodes is None else episodes
         seed = self._scoring_seed if seed is None else seed
         with (
-            one_line_errors(),
+            one_line_errors(self.config),
             limited_threads(self.config.threads),
             Randomness(seed, self.config.device).active(),
         ):
@@ -231,7 +231,7 @@ class Trainer:
             stack.callback(loop.tell, "on_end")
             loop.tell("on_start")
             loop.run(source, total, report)
-            if self._leading:
+            if self._leading or self.algorithm._sharded:
                 with writing(self.path / "model"):
                     self.algorithm.publish(self.path)
         if signals.received:
@@ -256,7 +256,7 @@ class Trainer:
 
     @contextmanager
     def _own_torch(self) -> Iterator[None]:
-        with one_line_errors(), limited_threads(self.config.threads), self._randomness.active():
+        with one_line_errors(self.config), limited_threads(self.config.threads), self._randomness.active():
             yield
 
 

@@ -27,7 +27,7 @@ def export_merged(run: Path, out: Path, checkpoint: str | None, dtype: str) -> i
             steps = int(latest.name)
         else:
             trainer: Any = Trainer.load(run, device="cpu", checkpoint=checkpoint)
-            found, steps = (trainer.algorithm.policy(), trainer.algorithm.chat.tokenizer), trainer.steps
+            found, steps = (trainer.algorithm.policy(), trainer.algorithm.chat), trainer.steps
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as temporary:
             save_whole(*found, Path(temporary, "model"), getattr(torch, dtype))

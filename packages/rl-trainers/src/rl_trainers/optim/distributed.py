@@ -1,13 +1,15 @@
 """Data-parallel training under torchrun. Without it there is one process, and nothing here communicates.
 
-Each process has its own data and the same weights. Rank 0 alone writes the run's files.
+Each process has its own data, and the same weights or a shard of them. Rank 0 writes the run's files.
 """
 
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -48,6 +50,28 @@ def all_gather(value: Value) -> list[Value]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor. FSDP gives each rank some rows of it."""
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor: all of it, unless it is sharded."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def own_rows(count: int) -> slice:
+    """This rank's of `count` rows. As with `torch.chunk`, the last ranks may have fewer, or none."""
+    size = -(-count // world_size())
+    return slice(min(rank() * size, count), min((rank() + 1) * size, count))
+
+
+def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """They take memory only where they are written to, so a rank can fill in its own rows alone."""
+    zeros = numpy.zeros(max(math.prod(shape), 1) * dtype.itemsize, numpy.uint8)
+    return torch.from_numpy(zeros).view(dtype)[: math.prod(shape)].view(*shape)
 
 
 def broadcast(tensors: Iterable[Tensor]) -> None:

@@ -74,9 +74,12 @@ class Optimizer:
         if self._accumulate > 1:
             pin(self, "_pending")
         self._pending += 1
-        if distributed.world_size() > 1:
-            in_python(distributed.all_reduce_mean, gradients)
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if distributed.is_sharded(gradients[0]):  # FSDP has taken their mean over the ranks.
+            norm = torch.nn.utils.get_total_norm(gradients).full_tensor()  # type: ignore[attr-defined]
+        else:
+            if distributed.world_size() > 1:
+                in_python(distributed.all_reduce_mean, gradients)
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if self._pending > 1:
             norm = norm / self._pending
         if self._pending >= self._accumulate:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..capture.recorder import step_with
 from ..capture.varying import in_python, unrecorded, value_of
 from ..errors import RunError, unknown
+from .distributed import local
 
 Moments = dict[str, dict[str, Any]]
 """For each parameter's position, its state under torch's names."""
@@ -60,7 +61,7 @@ class TorchRule:
         for trained, lr in groups:
             gradients = [parameter.grad for parameter in trained]
             if divisor is not None:
-                torch._foreach_div_(gradients, divisor)
+                torch._foreach_div_(list(map(local, gradients)), divisor)
             # Torch's optimizers count their steps in Python.
             in_python(partial(self._step, trained, lr), gradients)
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import RunError, writing
 from ..optim import distributed
 from .folders import numbered
-from .state_file import save_state
+from .state_file import save_shards, save_state
 
 STATE = "trainer.safetensors"
 
@@ -80,6 +80,19 @@ class Checkpoints:
             shutil.rmtree(old.rename(self._partial))
 
     def save_best(self, state: dict[str, Any]) -> None:
+        """All ranks call this. Their shards go into a new folder, so the old best is whole until the end."""
+        earlier = distributed.all_gather(sorted(self.path.glob("best-shards*")))[0]
+        shards = next(each for each in numbered(self.path, "best-shards") if each not in earlier)
+        state = save_shards(state, shards)
+        for path in shards.glob(f"{distributed.rank()}.*"):
+            _flush(path)
+        distributed.all_gather(None)
+        if not distributed.rank():
+            self._replace_best(state)
+            for folder in earlier:
+                shutil.rmtree(folder)
+
+    def _replace_best(self, state: dict[str, Any]) -> None:
         # In the folder that is cleared, because safetensors writes under a random name of its own.
         self._partial.mkdir(parents=True, exist_ok=True)
         partial = self._partial / self.best.name

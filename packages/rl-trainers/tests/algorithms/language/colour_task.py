@@ -52,6 +52,9 @@ class ColourTask:
         torch.manual_seed(0)
         config = LlamaConfig(vocab_size=len(words), eos_token_id=0, **sizes, **others)
         LlamaForCausalLM(config).save_pretrained(self.model)
+        self.teacher = str(folder / "teacher")
+        LlamaForCausalLM(config).save_pretrained(self.teacher)
+        tokenizer.save_pretrained(self.teacher)
         (folder / "rewards.py").write_text(REWARDS)
         self.prompts = self.write("prompts", [{"prompt": p, "answer": c} for p, c in PROMPTS])
         self.pairs = self.write(
@@ -74,6 +77,8 @@ class ColourTask:
         own = {
             "sft": {"dataset": self.prompts},
             "dpo": {"dataset": self.pairs},
+            "kto": {"dataset": self.pairs},
+            "distill": {"task": self.prompts, "teacher": self.teacher, "max_new_tokens": 2},
             "reward-model": {"dataset": self.pairs},
             "ilql": {"dataset": self.rated, "batch_size": 32, "head_lr": 0.03, **task},
         }

@@ -39,3 +39,17 @@ def test_an_engine_that_generates_ahead_gets_the_weights(task, tmp_path, engine_
     run = task.train("grpo", tmp_path / "run", steps=40, **settings).path
     assert logged(run, "log_prob_gap")[0] < 1e-3
     assert statistics.fmean(logged(run, "return")[-3:]) > 0.4
+
+
+@pytest.mark.parametrize("lora_rank", [0, 8])
+@pytest.mark.cuda(real=True)
+def test_a_model_that_is_sharded_over_nccl_learns_and_resumes(task, tmp_path, lora_rank):
+    settings = {"device": DEVICE, "precision": "bfloat16", "lora_rank": lora_rank, "kl_coef": 0.001}
+    address = (tmp_path / "group").as_uri()
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl", init_method=address, rank=0, world_size=1)
+    try:
+        task.train("grpo", tmp_path / "run", steps=20, shard=True, **settings)
+        assert Trainer.load(tmp_path / "run", steps=60).run(quiet=True).algorithm._sharded
+    finally:
+        torch.distributed.destroy_process_group()
+    assert statistics.fmean(Trainer.load(tmp_path / "run", device="cpu").evaluate()) > 0.8

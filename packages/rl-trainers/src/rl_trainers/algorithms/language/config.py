@@ -16,7 +16,17 @@ from ...config.objects import Label, OrObject
 from ...config.paths import absolute
 
 LORA_LR, FULL_LR = 2e-4, 1e-5
-SETTINGS = ("model", "tokenizer", "dataset", "held_out_file", "task", "reward", "environment", "tools")
+SETTINGS = (
+    "model",
+    "teacher",
+    "tokenizer",
+    "dataset",
+    "held_out_file",
+    "task",
+    "reward",
+    "environment",
+    "tools",
+)
 """Those that name a file or take an object."""
 _UNREAD_BY_0_1 = (
     *("history", "context", "chat_template_kwargs", "documents", "input_ids", "label", "margin", "weight"),
@@ -36,6 +46,7 @@ def _peft_fields(value: Any) -> Any:
 class LanguageConfig(Config):
     tunable: ClassVar[Ranges] = {"lr": (1e-6, 1e-3)}
     scalars_only: ClassVar[bool] = True
+    _saving_memory: ClassVar[str] = "Lower micro_batch_tokens or max_length, or set gradient_checkpointing."
 
     refused: ClassVar[Mapping[str, str]] = {
         "env": "trains a language model; for a text env, give --task env:ID"
@@ -79,6 +90,14 @@ class LanguageConfig(Config):
     """Tokens in one forward and backward pass. It changes memory and speed, never the gradient."""
     gradient_checkpointing: Changeable[bool] = False
     """Compute each layer again in the backward pass, to save memory."""
+    precision: Changeable[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # type: ignore[assignment]
+    """The dtype of frozen weights and of arithmetic; auto is the checkpoint's. Trained ones are float32."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """With LoRA: keep the frozen linear layers in this many bits."""
+    shard: Changeable[bool] = False
+    """Under torchrun, each process holds only its part of the weights, gradients and optimizer state."""
+    image_options: dict[str, Any] = field(default_factory=dict)
+    """Settings of the model's image processor, such as '{do_image_splitting: false}'."""
     template_options: dict[str, Any] = field(default_factory=dict)
     """Variables for the chat template, such as '{enable_thinking: false}'."""
     threads: Annotated[Size, Field(le=1024)] = field(default_factory=lambda: torch.get_num_threads())
@@ -95,6 +114,10 @@ class LanguageConfig(Config):
             object.__setattr__(self, "lora_rank", self.peft_config.get("r") or self.lora_rank)
         if self.lr is None:
             object.__setattr__(self, "lr", LORA_LR if self.lora_rank else FULL_LR)
+        if self.quantize and not self.lora_rank:
+            raise ValueError("Quantized weights cannot be trained, so quantize needs a lora_rank above 0.")
+        if self.quantize and self.shard:
+            raise ValueError("quantize and shard cannot go together. Choose one.")
         if self.reference_every and not self.has_reference:
             raise ValueError("reference_every needs a loss that has a reference, such as one with a kl_coef.")
         if isinstance(self.model, Label) and self.device == "cpu":  # a model on a GPU stays there
@@ -111,6 +134,11 @@ class LanguageConfig(Config):
         """Whether the loss compares the model with an earlier one."""
         return bool(getattr(self, "kl_coef", 0) or getattr(self, "minor_beta", 0))
 
+    def _require_memory(self) -> None:
+        from .memory import require_memory
+
+        require_memory(self)
+
     @classmethod
     def completed(cls, saved: dict[str, Any]) -> dict[str, Any]:
         """A saved config, which if release 0.1 wrote it gets the settings that say what that release did."""
@@ -118,6 +146,7 @@ class LanguageConfig(Config):
             return saved
         known = {each.name for each in dataclasses.fields(cls)}
         before = {"prompt_format": "chat", "overlap_turns": False, "resample_rounds": 0}
+        before |= {"precision": "float32", "send_adapter": False}
         unread = _UNREAD_BY_0_1 + ("tools",) * ("dataset" not in known or not saved.get("dataset"))
         changed: dict[str, Any] = {"columns": dict.fromkeys(unread) | saved.get("columns", {})}
         if str(saved.get("reward")).startswith("model:") and "reward_options" in saved:

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict
 
-from rl_llm import merged_weights, pad
+from rl_llm import pad
 from rl_llm.tasks import Episode, Prompt
 
 from ...errors import RunError, explained
 from ...optim import distributed
 from ...runs.state_file import load_state, save_state
 from .batches import as_batch, own_share, total
-from .engines import open_engine
+from .engines import open_engine, send_weights, sends_adapter
 from .reports import as_row, mean_rewards
+from .sharding import in_step
 
 _STATE = "generation.safetensors"
 _MAX_UNREWARDED_BATCHES = 10
@@ -51,6 +52,7 @@ class Generation:
             self._task = stack.enter_context(learner.player.opened())
             with explained():
                 self._engine = stack.enter_context(open_engine(learner))
+            self._sends_adapter = sends_adapter(learner)
             self._thread = stack.enter_context(ThreadPoolExecutor(1))
             self._cleanup = stack.pop_all()
 
@@ -58,12 +60,15 @@ class Generation:
         ahead, self._ahead = self._ahead, None
         if ahead is None:
             self._sync(self.steps)
-        played = self._play(self.steps) if ahead is None else ahead.result()
+        with in_step(self._learner.model if self._config.shares_model else None):
+            played = self._play(self.steps) if ahead is None else ahead.result()
         self._report(played)
         batch = self._batch([episode for group in played.groups for episode in group])
         if self._config.max_staleness:
             self._sync(self.steps + 1)
             self._ahead = self._thread.submit(self._play, self.steps + 1)
+        else:
+            self._engine.sleep()
         self._learner.schedule(self.steps)
         yield batch
         self.steps += 1
@@ -72,9 +77,8 @@ class Generation:
         """Makes the engine's weights fresh enough for the batch of `step`."""
         if self._version is None or step - self._version > self._config.max_staleness:
             if not self._config.shares_model:
-                self._engine.load_weights(
-                    merged_weights(self._learner.model, as_saved=self._config.engine == "vllm")
-                )
+                with explained():
+                    send_weights(self._learner, self._engine, adapter=self._sends_adapter)
             self._version = self.steps
 
     def _play(self, step: int) -> _Played:

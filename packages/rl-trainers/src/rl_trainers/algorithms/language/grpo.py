@@ -67,7 +67,7 @@ class GRPO(PolicyGradient):
         # Skipped rows still count in the loss's average.
         rows["counted"] = rows["mask"]
         if config.kl_coef:
-            rows["reference"] = self.in_parts(rows, self.reference_log_probs)
+            rows["reference"] = self.reference_log_probs(rows)
         elif config.skip_no_signal:
             useful = rows["advantage"] != 0
             if not useful.any():

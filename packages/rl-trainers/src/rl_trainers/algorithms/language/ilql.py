@@ -5,6 +5,7 @@ logits plus `beta` times those values.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import field
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from rl_llm import (
     ActionValueHead,
@@ -36,6 +38,7 @@ from ...errors import RunError
 from .batches import total
 from .examples import Example
 from .offline import Offline, OfflineConfig
+from .sharding import base_of, in_step, whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +65,8 @@ class ILQL(Offline):
 
     def __init__(self, config: ILQLConfig) -> None:
         super().__init__(config)
-        self.q: Any = nn.ModuleList(ActionValueHead(self._embeddings) for _ in range(2)).to(config.device)
+        with in_step(self.model):
+            self.q: Any = nn.ModuleList(ActionValueHead(self._embeddings) for _ in range(2)).to(config.device)
         self.value = ValueHead(self._embeddings.shape[1]).to(config.device)
         self.target: Any = Target(self.q)
         heads = [*self.q.parameters(), *self.value.parameters()]
@@ -121,17 +125,33 @@ class ILQL(Offline):
         values = torch.stack([head(hidden, self._embeddings[batch["tokens"][last]]) for head in self.q])
         return -(values.mean(0) - batch["reward"]).square()
 
-    @torch.no_grad()
-    def policy(self) -> Any:
-        """A plain model whose output layer has the values added in, so any engine can run it."""
-        model = super().policy()
-        layer, matrix = model.get_output_embeddings(), torch.stack([head.matrix for head in self.q]).mean(0)
-        layer.weight = nn.Parameter(layer.weight + self.config.beta * layer.weight @ matrix)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        return model
+    @property
+    def _steering(self) -> Tensor:
+        """The policy's output layer is the model's, plus that times this matrix."""
+        return self.config.beta * torch.stack([head.matrix for head in self.q]).mean(0).detach()
 
-    def acting_model(self) -> Any:
-        return self.policy()
+    def acting(self) -> AbstractContextManager[Any]:
+        def steer(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            return (inputs[0] + inputs[0].float() @ steering.T).to(inputs[0].dtype)
 
-    def result(self) -> Any:
-        return self.policy()
+        steering = self._steering
+        return self.model.get_output_embeddings().register_forward_pre_hook(steer)
+
+    def policy_weights(self, *, as_saved: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """With the values added into the output layer, so that any engine can run the result."""
+        base = base_of(self.model)
+        name = next(name for name, each in base.named_modules() if each is base.get_output_embeddings())
+        weight = whole(self._embeddings)
+        head = {f"{name}.weight": (weight + weight.float() @ self._steering).to(weight.dtype)}
+        head = revert_weight_conversion(base, head) if as_saved else head
+        yield from (each for each in super().policy_weights(as_saved=as_saved) if each[0] not in head)
+        yield from head.items()
+
+    def policy_config(self) -> Any:
+        config = super().policy_config()
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return config
+
+    @property
+    def saves_adapter(self) -> bool:
+        return False

@@ -24,6 +24,7 @@ from .config import LanguageConfig
 from .examples import Example, Examples, fitted, packed
 from .learner import LanguageAlgorithm
 from .playing import Player
+from .sharding import in_step
 
 _BLOCK_LENGTH = 1024
 """Of a pack or a piece of raw text, without a max_length: a model's whole context is rarely wanted."""
@@ -76,9 +77,13 @@ class Offline(LanguageAlgorithm):
 
     def __init__(self, config: OfflineConfig, *, packs: bool = False) -> None:
         super().__init__(config)
-        self.player = None
+        self.player: Player | None = None
         self._packs, wanted = packs, config.max_length or _BLOCK_LENGTH
         self._block_length = min(wanted, self.max_length or wanted)
+        self.open_data()
+
+    def open_data(self) -> None:
+        config = self.config
         if config.task is not None:
             # Settings about files describe the data where there is any.
             names = {"task", "task_options", "reward", "reward_weights", "reward_style", "reward_options"}
@@ -89,7 +94,8 @@ class Offline(LanguageAlgorithm):
             self.examples, self.held_out = self._split()
         if not self.examples:
             raise RunError(f"{config.dataset or config.task} gives no examples to train on.")
-        if packs:
+        self.check_images()
+        if self._packs:
             self.examples = packed(self.examples, self._block_length)
         if config.epochs is not None:
             self._count_steps(config.epochs)
@@ -117,12 +123,17 @@ class Offline(LanguageAlgorithm):
         """The examples that the setting `dataset` or `held_out_file` gives."""
         config, name = self.config, getattr(self.config, setting)
         limit = self.max_length if config.overlong == "error" else None
-        arguments = (unlabelled(config, setting), self.chat, limit, config.columns)
+        return self._fitted(
+            self.read_rows(unlabelled(config, setting), self.chat, limit, config.columns), name
+        )
+
+    def read_rows(self, source: Any, *arguments: Any) -> list[Example]:
         if self.paired:
-            return self._fitted([*read_preferences(*arguments)], name)
+            return [*read_preferences(source, *arguments)]
         # A text file is one row, which nobody means to be one sequence.
-        length = self._block_length if self._packs or name.lower().endswith(".txt") else None
-        return self._fitted([[each] for each in read_demonstrations(*arguments, split_text=length)], name)
+        splits = self._packs or (isinstance(source, str) and source.lower().endswith(".txt"))
+        length = self._block_length if splits else None
+        return [[each] for each in read_demonstrations(source, *arguments, split_text=length)]
 
     def _fitted(self, examples: list[Example], origin: str) -> list[Example]:
         if self.max_length is None or self.config.overlong == "error":
@@ -138,9 +149,10 @@ class Offline(LanguageAlgorithm):
         examples = self._fitted(examples, str(self.config.task))
         longest = max((each.tokens for example in examples for each in example), key=len, default=[])
         if self.max_length is not None and len(longest) > self.max_length:
+            end = self.chat.decode([each for each in longest[-20:] if each >= 0])  # images have no text
             raise RunError(
                 f"{self.config.task}: a prompt and its solution have {len(longest)} tokens, but the context "
-                f"holds {self.max_length}. They end in {self.chat.decode(longest[-20:])!r}."
+                f"holds {self.max_length}. They end in {end!r}."
             )
         return examples
 
@@ -155,20 +167,31 @@ class Offline(LanguageAlgorithm):
     def measure(self, batch: TensorDict) -> Tensor:
         """One number for each example, of which more is better."""
 
-    def acting_model(self) -> Any:
-        return self.model
-
     @torch.no_grad()
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         if self.player is not None and not self.scores_sequences:
-            return self.player.evaluate(self.acting_model(), episodes, seed, temperature=0)
+            with self.acting():
+                return self.player.evaluate(self.model, episodes, seed, temperature=0)
         if not self.held_out:
             raise RunError("No examples were held out. Raise --held-out or give --held-out-file.")
-        batch = self.collate(self.held_out[:episodes])
+        return self.measured(self.collate(self.held_out[:episodes]))
+
+    @torch.no_grad()
+    def measured(self, batch: TensorDict) -> list[float]:
+        """`measure` of each example, one micro-batch at a time."""
         results = torch.zeros(len(batch))
-        for part in self.parts(batch):
-            results[part] = self.measure(batch[part]).float().cpu()
+        with in_step(self.model):
+            for part in self.parts(batch):
+                results[part] = self.measure(batch[part]).float().cpu()
         return results.tolist()
+
+    def with_reference(self, batch: TensorDict) -> TensorDict:
+        """With the log-probabilities of the `reference`, if the loss has one."""
+        return (
+            batch.copy().set("reference", self.reference_log_probs(batch))
+            if self.config.has_reference
+            else batch
+        )
 
 
 def agreement(scores: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from .playing import Player
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineConfig(TaskConfig, LanguageConfig):
+class GenerationConfig(TaskConfig, LanguageConfig):
     tunable: ClassVar[Ranges] = {"temperature": (0.6, 1.3)}
 
     task: Rescored[Annotated[str, OrObject]] = field()
@@ -67,10 +67,6 @@ class OnlineConfig(TaskConfig, LanguageConfig):
     """Of evaluation; 0 is greedy."""
     drop_truncated: Changeable[bool] = False
     """Leave out episodes that were cut off, as if they had no reward."""
-    epochs: Changeable[Size] = 1
-    """Passes over each batch."""
-    minibatches: Changeable[Size] = 1
-    """Gradient steps in each pass."""
     engine: Changeable[Literal["transformers", "vllm"]] = "transformers"
     """What generates the replies."""
     engine_options: Changeable[dict[str, Any]] = field(default_factory=dict)
@@ -81,11 +77,19 @@ class OnlineConfig(TaskConfig, LanguageConfig):
     """Copies of the engine on the Ray cluster at RAY_ADDRESS; 0 runs it in this process."""
     replica_options: Changeable[dict[str, Any]] = field(default_factory=dict)
     """Ray's options for each replica, such as '{num_cpus: 4}'."""
+    servers: Changeable[tuple[str, ...]] = ()
+    """Addresses of vLLM servers that are running, to generate with: http://127.0.0.1:8000."""
     weights_folder: Changeable[str | None] = None
-    """A folder that all machines see, through which replicas get weights instead of by broadcast."""
+    """A folder that all machines see, through which servers get weights, and replicas without a broadcast."""
+    send_adapter: Changeable[bool] = True
+    """With LoRA, vLLM gets only the adapter if it can run that. If off, it gets merged weights."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.servers and self.replicas:
+            raise ValueError("servers and replicas are two places to generate in. Give one.")
+        if self.servers:
+            object.__setattr__(self, "engine", "vllm")
         self.sampling()  # which checks its values
 
     def sampling(self) -> Sampling:
@@ -105,6 +109,24 @@ class OnlineConfig(TaskConfig, LanguageConfig):
         """Whether the engine runs the learner's own model, and so needs no weights sent."""
         return self.engine == "transformers" and not self.replicas and not self.max_staleness
 
+    @property
+    def generates(self) -> bool:
+        return True
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether vLLM shares the learner's GPU, and is not needed during an update."""
+        elsewhere = self.replicas or self.servers or self.device == "cpu"
+        return self.engine == "vllm" and not (elsewhere or self.max_staleness)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(GenerationConfig):
+    epochs: Changeable[Size] = 1
+    """Passes over each batch."""
+    minibatches: Changeable[Size] = 1
+    """Gradient steps in each pass."""
+
 
 class Online(LanguageAlgorithm):
     config: OnlineConfig
@@ -112,6 +134,7 @@ class Online(LanguageAlgorithm):
     def __init__(self, config: OnlineConfig) -> None:
         super().__init__(config)
         self.player = Player(self, [each.name for each in fields(TaskConfig)], config.sampling())
+        self.check_images()
         self.completions: list[dict[str, Any]] = []
         """Some episodes of the last batch as rows of a table, for the run folder and the loggers."""
         self.reported: dict[str, float] = {}

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,17 +14,20 @@ from rl_llm.tasks import Episode, Prompt, Task, TaskConfig, make_task, play
 from ...config.objects import unlabelled
 from ...errors import RunError, explained
 from .learner import LanguageAlgorithm
+from .sharding import in_step
 
 
 class Player:
     """A task as a learner's model meets it. Its tools' servers run only while it is `opened`.
 
-    `settings` names those of the learner's that describe the task.
+    `settings` names those of the learner's that describe the task, and `given` replaces some.
     """
 
-    def __init__(self, learner: LanguageAlgorithm, settings: Iterable[str], sampling: Sampling) -> None:
+    def __init__(
+        self, learner: LanguageAlgorithm, settings: Iterable[str], sampling: Sampling, **given: Any
+    ) -> None:
         self._learner, self._sampling = learner, sampling
-        self._config = TaskConfig(**{name: unlabelled(learner.config, name) for name in settings})
+        self._config = TaskConfig(**{name: unlabelled(learner.config, name) for name in settings} | given)
         self.step = 0
         """The batch that is being played, for rewards in TRL's style."""
         self._task: Task | None = None
@@ -31,8 +35,10 @@ class Player:
         self.evaluated: list[Episode] = []
         """The episodes of the last evaluation."""
         with self.opened() as task, explained():
-            if learner.max_length is not None:
-                task.check(learner.chat, learner.max_length, sampling.max_new_tokens)
+            longest = task.check(learner.chat, learner.max_length or sys.maxsize, sampling.max_new_tokens)
+        several_turns = task.env or task.tools or task.rethink
+        self.longest_episode = None if several_turns else longest + sampling.max_new_tokens
+        """In tokens, if that is known."""
         templated = learner.config.prompt_format == "auto" and learner.chat.tokenizer.chat_template
         if task.reward_style == "trl" and templated and task.train[0].plain:
             logging.getLogger(__name__).warning(
@@ -98,7 +104,7 @@ class Player:
         """The rewards of the first `episodes` held-out prompts, less those that have none."""
         learner = self._learner
         engine = TransformersEngine(model, learner.chat.tokenizer, batch_size=64, autocast=learner.half_type)
-        with self.opened() as task:
+        with self.opened() as task, in_step(model):
             if not task.held_out:
                 raise RunError("The task has no held-out prompts. Raise --held-out or give --held-out-file.")
             sampling = replace(self._sampling, temperature=temperature, top_k=None, top_p=1.0, min_p=0.0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .origin import Origin
+from .sharding import placed_like
 
 
 class Reference:
@@ -25,10 +26,13 @@ class Reference:
             self.renew()
 
     def renew(self) -> None:
-        self.restore({name: each.detach().clone() for name, each in self._trained.items()})
+        self.restore({name: each.detach() for name, each in self._trained.items()})
 
     def restore(self, weights: dict[str, Tensor] | None) -> None:
-        self.weights = {name: each.to(self._trained[name].device) for name, each in (weights or {}).items()}
+        self.weights = {
+            name: placed_like(each, self._trained[name]).to(self._trained[name].device, copy=True)
+            for name, each in (weights or {}).items()
+        }
         self._copy = None if self.weights else self._copy
 
     @contextmanager
@@ -47,9 +51,13 @@ class Reference:
             if self._copy is None:
                 # Loading must not move the generator, or a resumed run would differ from an unbroken one.
                 with torch.random.fork_rng(devices=[]):
-                    self._copy = self._origin.load()
+                    self._copy = self._origin.frozen()
             yield self._copy
 
+    @torch.no_grad()
     def _swap(self) -> None:
+        """By copying, since FSDP keeps its own views of the parameters."""
         for name, parameter in self._trained.items():
-            parameter.data, self.weights[name] = self.weights[name], parameter.data
+            present = parameter.detach().clone()
+            parameter.copy_(self.weights[name])
+            self.weights[name] = present

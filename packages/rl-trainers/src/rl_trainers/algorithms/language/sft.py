@@ -44,12 +44,12 @@ class SFT(Offline):
         def loss(part: TensorDict) -> LossOutput:
             if not (kl_coef or beta):
                 return sft_loss(self.log_probs(part), part["mask"], normalizer=count)
-            reference, log_probs, mask = self.reference_log_probs(part), self.log_probs(part), part["mask"]
+            reference, log_probs, mask = part["reference"], self.log_probs(part), part["mask"]
             if beta:
                 return minor_sft_loss(log_probs, reference, mask, beta=beta, normalizer=count)
             return sft_loss(log_probs, mask, reference_log_probs=reference, kl_coef=kl_coef, normalizer=count)
 
-        yield self.descend(batch, loss)
+        yield self.descend(self.with_reference(batch), loss)
 
     def measure(self, batch: TensorDict) -> Tensor:
         """The mean log-probability of its tokens."""

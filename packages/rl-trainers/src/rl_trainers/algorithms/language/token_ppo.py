@@ -70,7 +70,7 @@ class TokenPPO(PolicyGradient):
     def prepare(self, episodes: TensorDict) -> TensorDict:
         config, rows = self.config, episodes.reshape(-1)
         old, values = self.in_parts(rows, self._outputs, 2).unbind(-1)
-        reference = self.in_parts(rows, self.reference_log_probs) if config.kl_coef else old
+        reference = self.reference_log_probs(rows) if config.kl_coef else old
         mask = rows["mask"]
         rewards = self.kl.penalize(rows["reward"], old, reference, mask)
         advantage, target = token_gae(rewards, values, mask, gamma=config.gamma, lmbda=config.gae_lambda)
