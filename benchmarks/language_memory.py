@@ -2,9 +2,10 @@
 
     python benchmarks/language_memory.py [--device cuda] [WORD ...]
 
-A run loads, takes two steps on rows of 1,024 tokens, saves a checkpoint and writes its model. On a CPU the
-model is SmolLM2-360M-Instruct, and the figure is the memory that is no file's, sampled every 10 ms (Linux).
-On a GPU it has random weights in the shape of Llama 3 8B, and the figure is the most that torch allocated.
+A run loads, takes two steps of sft, saves a checkpoint and writes its model. On a CPU the model is
+SmolLM2-360M-Instruct, a row has 128 tokens, and the figure is the growth of the resident memory that is no
+file's, sampled every 10 ms (Linux). On a GPU the model has random weights in the shape of Llama 3 8B, a row
+has 1,024 tokens, and the figure is the most that torch allocated.
 A word selects the rows whose name holds it.
 """
 
@@ -81,7 +82,7 @@ def one_process(settings: dict) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     generator, ranks = random.Random(0), int(os.environ.get("WORLD_SIZE", 1))
-    length = settings.get("max_length", 1024)
+    length = settings.get("max_length", settings["micro_batch_tokens"])
     rows = [{"input_ids": generator.choices(range(3, 1000), k=length)} for _ in range(4)]
     trainer = rl_trainers.train("sft", dataset=rows, steps=2, batch_size=ranks, quiet=True, **settings)
     used = peak - start if settings["device"] == "cpu" else torch.cuda.max_memory_allocated()
@@ -98,6 +99,7 @@ def main() -> None:
     if options.process:
         one_process(options.process)
         return
+    tokens = {"micro_batch_tokens": 128 if options.device == "cpu" else 1024}
     with tempfile.TemporaryDirectory() as shared:
         model = "HuggingFaceTB/SmolLM2-360M-Instruct" if options.device == "cpu" else random_8b(Path(shared))
         print("| Run | Peak GB of each process | Estimate |\n| --- | --- | --- |")
@@ -105,7 +107,7 @@ def main() -> None:
             if options.words and not any(word in name for word in options.words):
                 continue
             with tempfile.TemporaryDirectory() as out:
-                settings = json.dumps({"model": model, "device": options.device, "out": out, **own})
+                settings = json.dumps({"model": model, "device": options.device, "out": out, **tokens, **own})
                 torchrun = [
                     "-m",
                     "torch.distributed.run",

@@ -72,7 +72,9 @@ def main() -> int:
     out = options.out or Path(tempfile.mkdtemp(prefix="learn-"))
     print(f"Runs are in {out}\n\n| Run | Steps | Median | Target | Seeds | CPU seconds |\n|{' --- |' * 6}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        pending = [[pool.submit(play, row, seed, out) for seed in range(row.seeds)] for row in chosen]
+        pending = [
+            [pool.submit(play, row, row.first_seed + n, out) for n in range(row.seeds)] for row in chosen
+        ]
         met = [report(row, [run.result() for run in runs]) for row, runs in zip(chosen, pending, strict=True)]
     return 0 if all(met) else 1
 

@@ -1,4 +1,4 @@
-"""Post-trains SmolLM2-135M-Instruct with each language algorithm: the table of docs/language-models.md.
+"""Post-trains small real models with each language algorithm: the table of docs/language-models.md.
 
     python benchmarks/learn_language.py [NAME ...] [--out FOLDER]
 
@@ -19,13 +19,21 @@ from pathlib import Path
 from typing import Any
 
 from rl_llm import load_model
-from rl_llm.tasks import make_task
+from rl_llm.tasks import make_task, read_prompts
 from rl_trainers import Trainer
 
-COMMON = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+COMMON = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "precision": "float32"}
 # "What is 19 + 20?", rewarded if the last number of the reply is the sum. 353 prompts, and 88 held out.
 SUMS = {"task": "arithmetic", "max_new_tokens": 16}
-VLLM = {"engine": "vllm", "max_length": 128, "engine_options": {"enforce_eager": True}}
+VLLM = {"engine": "vllm", "engine_options": {"enforce_eager": True}}
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The 360M model knows these sums, and fails only by running out of tokens before it gives them.
+TERSE = {"model": LARGER, "task": "arithmetic", "max_new_tokens": 4, "batch_size": 8, "precision": "auto"}
+TAUGHT = {"teacher": LARGER, "task": "arithmetic", "max_new_tokens": 16, "batch_size": 8, "lr": 5e-4}
+# One tile of 256 pixels, which a CPU can afford.
+TILE = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
+SEEING = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "image_options": TILE, "reward": "number"}
+SEEING |= {"max_new_tokens": 4, "batch_size": 8, "lr": 5e-4}
 
 
 def wrong_sum(prompt: Any, generator: random.Random) -> str:
@@ -44,6 +52,45 @@ def demonstration(prompt: Any, generator: random.Random) -> list[dict[str, Any]]
 def preference(prompt: Any, generator: random.Random) -> list[dict[str, Any]]:
     """Two replies of the same form, so that only the sum tells them apart."""
     return [{"chosen": right_sum(prompt), "rejected": wrong_sum(prompt, generator)}]
+
+
+def bare_answer(prompt: Any, generator: random.Random) -> list[dict[str, Any]]:
+    return [{"completion": str(prompt.data["answer"])}]
+
+
+def direct_or_not(prompt: Any, generator: random.Random) -> list[dict[str, Any]]:
+    """The rejected reply is wrong, or like the model's own begins to explain and never gives the sum."""
+    explains = f"To find the sum of {prompt.data['expression'].replace('+', 'and')}, we need to add"
+    rejected = wrong_sum(prompt, generator) if generator.random() < 0.25 else explains
+    return [{"chosen": right_sum(prompt), "rejected": rejected}]
+
+
+def labelled(prompt: Any, generator: random.Random) -> list[dict[str, Any]]:
+    """One reply to each prompt, so there are no pairs."""
+    good, (pair,) = generator.random() < 0.5, direct_or_not(prompt, generator)
+    return [{"completion": pair["chosen" if good else "rejected"], "label": good}]
+
+
+def circles(out: Path) -> dict[str, str]:
+    """Files of 80 and 40 pictures, each with one to four circles to count."""
+    from PIL import Image, ImageDraw
+
+    generator, files = random.Random(0), {}
+    for setting, size in {"task": 80, "held_out_file": 40}.items():
+        rows = []
+        for number in range(size):
+            count, image = number % 4 + 1, Image.new("RGB", (256, 256), "white")
+            for cell in generator.sample(range(9), count):
+                centre = [43 + 85 * each + generator.randint(-8, 8) for each in divmod(cell, 3)]
+                colour = generator.choice(["red", "green", "blue", "black"])
+                ImageDraw.Draw(image).circle(centre, generator.randint(20, 30), colour)
+            image.save(out / (name := f"{setting}-{number}.png"))
+            other = generator.choice([each for each in range(1, 5) if each != count])
+            row = {"prompt": "How many circles are there?", "image": name, "answer": count}
+            rows.append(json.dumps(row | {"chosen": f"{count}.", "rejected": f"{other}."}))
+        files[setting] = str(out / f"circles-{setting}.jsonl")
+        Path(files[setting]).write_text("\n".join(rows))
+    return files
 
 
 def mixed_replies(prompt: Any, generator: random.Random) -> list[dict[str, Any]]:
@@ -71,11 +118,27 @@ ROWS = {
     "dpo": Row("dpo", 20, {}, 0.1, preference),
     "reward-model": Row("reward-model", 40, {}, 0.1, preference),
     "ilql": Row("ilql", 40, SUMS, 0.2, mixed_replies),
+    **{
+        loss: Row("dpo", 12, SUMS | {"loss": loss, "batch_size": 8}, 0.2, direct_or_not)
+        for loss in ("ipo", "orpo", "simpo")
+    },
+    "kto": Row("kto", 12, SUMS | {"batch_size": 8}, 0.2, labelled),
+    "distill": Row("distill", 20, TAUGHT, 0.2),
+    "distill-dataset": Row("distill", 20, TAUGHT, 0.2, mixed_replies),
+    "sft-360m": Row("sft", 8, TERSE, 0.2, bare_answer),
+    "sft-360m-8bit": Row("sft", 8, TERSE | {"quantize": "8bit"}, 0.2, bare_answer),
+    "sft-360m-4bit": Row("sft", 8, TERSE | {"quantize": "4bit"}, 0.2, bare_answer),
+    "sft-images": Row("sft", 20, SEEING, 0.1),
+    "dpo-images": Row("dpo", 20, SEEING, 0.1),
+    "grpo-images": Row("grpo", 20, SEEING | {"samples": 6}, 0.1),
 }
 
 
 def write_examples(row: Row, out: Path) -> dict[str, str]:
     """The settings that name the row's files. Both sides of the split are the task's own."""
+    if "image_options" in row.settings:
+        files = circles(out)
+        return files | ({"dataset": files["task"]} if row.algorithm == "dpo" else {})
     if row.examples is None:
         return {}
     task, generator = make_task("arithmetic"), random.Random(0)
@@ -90,11 +153,16 @@ def write_examples(row: Row, out: Path) -> dict[str, str]:
 
 
 def measures(trainer: Trainer, row: Row, *, saved: bool) -> dict[str, float]:
-    """Rewards after training are those of the saved folder, loaded afresh."""
+    """Rewards after training are those of the saved folder, loaded afresh, unless images are shown."""
     algorithm: Any = trainer.algorithm
     if algorithm.player is None:
         return {"accuracy": statistics.fmean(trainer.evaluate())}
-    model = load_model(str(trainer.path / "model")) if saved else algorithm.model
+    model, config = algorithm.model, algorithm.config
+    if config.image_options:
+        with algorithm.player.opened() as task:  # with a dataset, the task does not get the held-out file
+            task.held_out = read_prompts(config.held_out_file)
+    elif saved:
+        model = load_model(str(trainer.path / "model"))
 
     def reward(temperature: float, seeds: int) -> float:
         return statistics.fmean(
@@ -102,7 +170,7 @@ def measures(trainer: Trainer, row: Row, *, saved: bool) -> dict[str, float]:
         )
 
     found = {"greedy reward": reward(0, 1)}
-    if row.algorithm == "grpo":
+    if row.algorithm == "grpo" and not config.image_options:
         found["sampled reward"] = reward(1, 2)
     return found
 

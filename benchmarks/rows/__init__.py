@@ -28,6 +28,7 @@ class Row:
     variant: str = ""
     control: bool = False
     seeds: int = 3
+    first_seed: int = 0
     episodes: int = 20
     measure: Callable[["Row", int, Path], float] = mean_return
     """Gets a folder that does not exist yet. What rows share, such as a dataset, may go beside it."""

@@ -20,7 +20,7 @@ FAMILIES = {
 
 def small_model(family="llama", seed=0, **options):
     tokens = {"vocab_size": len(VOCABULARY), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    settings = {**FAMILIES[family], **tokens, "initializer_range": 0.2, **options}
+    settings = {**FAMILIES.get(family, _ROTARY), **tokens, "initializer_range": 0.2, **options}
     torch.manual_seed(seed)
     return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **settings)

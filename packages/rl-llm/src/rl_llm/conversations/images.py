@@ -44,12 +44,12 @@ class Images:
             require("transformers").AutoProcessor.from_pretrained(given) if isinstance(given, str) else given
         )
         for name, value in self._options.items():
-            if not hasattr(processor.image_processor, name):
-                raise ValueError(f"{type(processor.image_processor).__name__} has no option {name!r}.")
-            present = getattr(processor.image_processor, name)
-            setattr(
-                processor.image_processor, name, type(present)(**value) if isinstance(value, dict) else value
+            owner = next(
+                (each for each in (processor.image_processor, processor) if hasattr(each, name)), None
             )
+            if owner is None:
+                raise ValueError(f"{type(processor).__name__} has no option {name!r}.")
+            setattr(owner, name, type(getattr(owner, name))(**value) if isinstance(value, dict) else value)
         return processor
 
     @property

@@ -74,6 +74,8 @@ class VLLMEngine(Engine):
                 self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
         else:
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        if self._vllm.__version__.startswith("0.32.") and not self._has_workers:
+            self._llm.apply_model(_repack_experts)
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds states of the old weights.")
 
@@ -131,6 +133,14 @@ def requests(count: int, sampling: Sampling) -> list[dict[str, Any]]:
     }
     # A seed each: with one seed, the samples of a prompt would all be the same.
     return [settings | {"seed": seed} for seed in sampling._seeds(count)]
+
+
+def _repack_experts(model: Any) -> None:
+    """On a CPU, vLLM 0.32 packs experts for its kernel when it starts, and forgets to when it reloads."""
+    for layer in model.modules():
+        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+        if kernel and hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
+            kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _chosen(tokens: list[int], tables: list[dict[int, Any]]) -> list[float]:

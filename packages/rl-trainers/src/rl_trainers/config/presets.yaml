@@ -7,6 +7,42 @@
   envs: [Hopper-v5, Walker2d-v5, HalfCheetah-v5]
   settings: {steps: 1000000, num_envs: 16, rollout_steps: 128, epochs: 8, lr: 5.0e-4, lr_decay_steps: 1000000, log_std: -0.5, entropy_coef: 0, log_every: 10000}
 
+- algorithms: [ppo]
+  envs: [Walker2d-v5, HalfCheetah-v5]
+  settings: {hidden: [128, 128], activation: relu, epochs: 10, lr: 4.0e-4, log_std: -1}
+
+- algorithms: [ppo]
+  envs: [HalfCheetah-v5]
+  settings: {lr: 3.0e-4, gamma: 0.98, gae_lambda: 0.9}
+
+- algorithms: [ppo]
+  envs: [Ant-v5, Swimmer-v5, LunarLander-v3, MountainCar-v0, native/MountainCar-v0]
+  settings: {steps: 1000000, num_envs: 16, lr_decay_steps: 1000000, entropy_coef: 0, log_every: 10000}
+
+- algorithms: [ppo]
+  envs: [Ant-v5]
+  settings: {epochs: 5, lr: 3.0e-4, gamma: 0.98, gae_lambda: 0.9, log_std: -1.5}
+
+- algorithms: [ppo]
+  envs: [Swimmer-v5]
+  settings: {rollout_steps: 256, lr: 6.0e-4, gamma: 0.9999, gae_lambda: 0.98}
+
+- algorithms: [ppo]
+  envs: [LunarLander-v3]
+  settings: {epochs: 8, lr: 1.0e-3, gamma: 0.995}
+
+- algorithms: [ppo]
+  envs: [MountainCar-v0, native/MountainCar-v0]
+  settings: {rollout_steps: 32, epochs: 8, minibatch_size: 128, lr: 1.0e-3, gae_lambda: 0.98, entropy_coef: 0.003}
+
+- algorithms: [ppo]
+  envs: [Pendulum-v1, native/Pendulum-v1]
+  settings: {lr: 2.0e-3, lr_decay_steps: 100000, gamma: 0.95, entropy_coef: 0}
+
+- algorithms: [ppo]
+  envs: [MiniGrid-DoorKey-5x5-v0]
+  settings: {lr_decay_steps: 100000}
+
 - algorithms: [reinforce, impala]
   envs: [CartPole-v1, native/CartPole-v1]
   settings: {steps: 200000, lr_decay_steps: 200000, lr_floor: 0.01}
@@ -14,6 +50,30 @@
 - algorithms: [dqn, c51, qr-dqn, rainbow]
   envs: [CartPole-v1, native/CartPole-v1]
   settings: {num_envs: 16, rollout_steps: 4, hidden: [64, 64], n_step: 5, updates_per_step: 0.0625, lr: 2.0e-3, tau: 0.04, dueling: true, normalize_observations: true, lr_decay_steps: 100000, epsilon_end: 0.02}
+
+- algorithms: [dqn]
+  envs: [CartPole-v1, native/CartPole-v1]
+  settings: {steps: 50000, updates_per_step: 0.25, lr_decay_steps: 50000}
+
+- algorithms: [dqn]
+  envs: [Acrobot-v1, native/Acrobot-v1, MountainCar-v0, native/MountainCar-v0, LunarLander-v3]
+  settings: {n_step: 3, dueling: true, normalize_observations: true, lr: 2.0e-3, lr_decay_steps: 100000, lr_floor: 0.05}
+
+- algorithms: [dqn]
+  envs: [Acrobot-v1, native/Acrobot-v1]
+  settings: {epsilon_end: 0.02}
+
+- algorithms: [dqn]
+  envs: [MountainCar-v0, native/MountainCar-v0]
+  settings: {steps: 120000, lr_decay_steps: 120000}
+
+- algorithms: [dqn]
+  envs: [LunarLander-v3]
+  settings: {n_step: 5, lr: 1.0e-3, lr_floor: 0.1, gamma: 0.995, error: huber}
+
+- algorithms: [sac]
+  envs: [MountainCarContinuous-v0]
+  settings: {steps: 50000, num_envs: 1, rollout_steps: 32, warmup_steps: 0, hidden: [64, 64], sde: true, sde_log_std: -3.67, sde_every: 32, alpha: 0.1, learn_alpha: false, gamma: 0.9999, tau: 0.01}
 
 - algorithms: [sac, ddpg, td3, redq, crossq, tqc]
   envs: [Pendulum-v1, native/Pendulum-v1]

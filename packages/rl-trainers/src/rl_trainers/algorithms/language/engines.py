@@ -15,16 +15,20 @@ from transformers import AutoConfig
 
 from rl_collectors import connect_ray
 from rl_llm import load_model
-from rl_llm.engines import Engine, Replicas, TransformersEngine, VLLMEngine, VLLMServers
+from rl_llm.conversations import Encoded
+from rl_llm.engines import Engine, Replicas, Sampling, TransformersEngine, VLLMEngine, VLLMServers
 
 from ...core.limits import memory
 from ...errors import RunError
 from ...optim import distributed
+from .batches import as_batch
 from .memory import cache_bytes, count, estimate
 from .saving import trained_weights
 
 _VLLM_ADAPTS = {f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "down", "gate_up")}
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MOST_GAP = 0.3
+"""Half precision alone gives about 0.02."""
 _VLLM_OWN_BYTES = 3 * 2**30
 """Of its activations, its CUDA graphs and its context."""
 
@@ -97,7 +101,7 @@ def vllm_options(learner: Any) -> dict[str, Any]:
         options["hf_overrides"] = {"head_dtype": "float32"}
     if sends_adapter(learner):
         rank = min(each for each in _VLLM_RANKS if each >= _rank(learner.model))
-        options |= {"enable_lora": True, "max_lora_rank": rank}
+        options |= {"enable_lora": True, "max_lora_rank": rank, "lora_target_modules": sorted(_VLLM_ADAPTS)}
     episodes = -(-config.batch_size // distributed.world_size()) * config.samples
     cache = episodes * (length or learner.max_length or 4096) * cache_bytes(outline, dtype)
     room = memory(config.device)
@@ -165,3 +169,17 @@ def send_weights(learner: Any, engine: Any, *, adapter: bool) -> None:
         engine.load_weights(stream if sends else None)
         deque(stream if learner._sharded else (), maxlen=0)
     distributed.all_gather(None)
+
+
+def require_same_model(learner: Any, engine: Engine, prompt: list[int]) -> None:
+    """vLLM passes over weights that it does not know, and a server may hold any model."""
+    sampling = Sampling(min(16, learner.config.max_new_tokens), learner.temperature, stop=(), seed=0)
+    (reply,) = engine.generate([prompt], sampling)
+    rows = as_batch([Encoded(prompt + reply.tokens, [False] * len(prompt) + [True] * len(reply.tokens))])
+    ours = learner.in_parts(rows.to(learner.model.device), learner.log_probs)[0, len(prompt) :].cpu()
+    gap = max(distributed.all_gather((ours - torch.tensor(reply.log_probs)).abs().mean().item()))
+    if gap > _MOST_GAP * (4 if learner.config.quantize else 1):
+        raise RunError(
+            f"vLLM's log-probabilities differ from the learner's by {gap:.2f} for each token, so it does not "
+            "hold the same weights. Does it serve this model? If so, try --send-adapter false."
+        )

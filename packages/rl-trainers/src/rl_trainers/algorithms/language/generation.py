@@ -17,7 +17,7 @@ from ...errors import RunError, explained
 from ...optim import distributed
 from ...runs.state_file import load_state, save_state
 from .batches import as_batch, own_share, total
-from .engines import open_engine, send_weights, sends_adapter
+from .engines import open_engine, require_same_model, send_weights, sends_adapter
 from .reports import as_row, mean_rewards
 from .sharding import in_step
 
@@ -57,12 +57,16 @@ class Generation:
             self._cleanup = stack.pop_all()
 
     def advance(self) -> Iterator[TensorDict]:
-        ahead, self._ahead = self._ahead, None
+        ahead, self._ahead, first = self._ahead, None, self._version is None
         if ahead is None:
             self._sync(self.steps)
         with in_step(self._learner.model if self._config.shares_model else None):
             played = self._play(self.steps) if ahead is None else ahead.result()
         self._report(played)
+        if first and self._config.engine == "vllm":
+            prompts = (each.tokens[: each.prompt_length] for each in played.everything if each.tokens)
+            with explained():
+                require_same_model(self._learner, self._engine, next(prompts, [0]))
         batch = self._batch([episode for group in played.groups for episode in group])
         if self._config.max_staleness:
             self._sync(self.steps + 1)
