@@ -39,6 +39,7 @@ def readers_folder(page, tmp_path, monkeypatch):
     """A working folder with the examples, and with the files that the page tells its reader to save."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("RL_DATASETS_CACHE", str(tmp_path / "cache"))  # also undoes what a page sets it to
     shutil.copytree(EXAMPLES, "examples")
     for _, _, file, code in fences(page):
         if file:

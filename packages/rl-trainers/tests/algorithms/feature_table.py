@@ -6,7 +6,8 @@
 FAMILIES = {
     "on-policy": ["reinforce", "a2c", "ppo", "impala"],
     "q": ["dqn", "c51", "qr-dqn", "rainbow"],
-    "actor-critic": ["ddpg", "td3", "sac", "redq", "crossq", "tqc"],
+    "q without replay": ["pqn"],
+    "actor-critic": ["ddpg", "td3", "sac", "redq", "crossq", "tqc", "xqc"],
 }
 ENV_ALGORITHMS = [name for names in FAMILIES.values() for name in names]
 
@@ -37,10 +38,15 @@ REFUSED = {
     "q": dict.fromkeys(["continuous", "hybrid"], "needs discrete actions"),
     "actor-critic": {},
 }
+REFUSED["q without replay"] = REFUSED["on-policy"] | REFUSED["q"]
 
 
 def family(algorithm):
     return next(name for name, members in FAMILIES.items() if algorithm in members)
+
+
+def replays(algorithm):
+    return "prioritized" not in REFUSED[family(algorithm)]
 
 
 def markdown():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from feature_table import ENV_ALGORITHMS, FEATURES, REFUSED, family, markdown
+from feature_table import ENV_ALGORITHMS, FEATURES, REFUSED, family, markdown, replays
 
 import rl_envs
 from rl_trainers import RunError, Trainer
@@ -15,13 +15,14 @@ MEMORY = {"memory_size": 8, "sequence_length": 4}
 REPLAY = {"warmup_steps": 16, "batch_size": 16, "updates_per_step": 0.125, "buffer_size": 40}
 OWN = {
     "ppo": {"epochs": 2, "minibatch_size": 8},
+    "pqn": {"epochs": 2, "minibatch_size": 8},
     "impala": {"workers": 0, "sync": True},
     "redq": {"policy_delay": 2},
 }
 
 
 def create(algorithm, folder, **more):
-    settings = SMALL | MEMORY | (REPLAY if family(algorithm) != "on-policy" else {}) | OWN.get(algorithm, {})
+    settings = SMALL | MEMORY | (REPLAY if replays(algorithm) else {}) | OWN.get(algorithm, {})
     return Trainer.create(algorithm, out=folder, **(settings | more))
 
 
@@ -51,12 +52,12 @@ def test_a_feature_trains_every_weight_or_is_refused(algorithm, feature, tmp_pat
 
 
 def everything(algorithm):
-    action = "multi-discrete" if family(algorithm) == "q" else "hybrid"
+    action = "multi-discrete" if family(algorithm).startswith("q") else "hybrid"
     options = {"action": action, "observation": "pixels", "masked": True, "delay": 2}
     settings = {"env_options": options, "memory": "lstm", "curiosity": 0.1, "lr_decay_steps": 200}
     if family(algorithm) == "on-policy":
         return settings | {"shared_trunk": False}
-    return settings | {"prioritized": True, "n_step": 2, "burn_in": 2}
+    return settings | ({"prioritized": True, "n_step": 2, "burn_in": 2} if replays(algorithm) else {})
 
 
 def assert_resumes_exactly(algorithm, folder, **settings):

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 import torch
-from feature_table import ENV_ALGORITHMS, family
+from feature_table import ENV_ALGORITHMS, family, replays
 from tensordict import TensorDict
 
 import rl_envs
@@ -12,6 +12,8 @@ import rl_trainers
 from rl_objectives.nn import BatchRenorm
 from rl_trainers.algorithms.online.dqn import DQN
 from rl_trainers.algorithms.online.on_policy import OnPolicy
+from rl_trainers.algorithms.online.pqn import PQN
+from rl_trainers.algorithms.online.xqc import XQC
 from rl_trainers.networks.actions import JointActions
 
 QUICK = {
@@ -23,6 +25,7 @@ QUICK = {
         "normalize_rewards": False,
     },
     "q": {"steps": 4000, "epsilon_steps": 1000, "lr": 0.02},
+    "q without replay": {"steps": 4000, "epsilon_steps": 1000, "lr": 0.02, "q_lambda": 0, "rollout_steps": 8},
     "actor-critic": {"steps": 4000, "lr": 0.02, "policy_delay": 1},
 }
 REPLAY = {"num_envs": 160, "warmup_steps": 800, "updates_per_step": 1 / 32, "batch_size": 96}
@@ -37,11 +40,12 @@ OWN = {
     "rainbow": {"v_min": -3, "v_max": 3, "atoms": 21},
     "tqc": {"quantiles": 5, "dropped": 1},
     "redq": {"critics": 3},
+    "xqc": {"steps": 12_000, "atoms": 41},
 }
 
 
 def trained(algorithm, folder, env, **more):
-    settings = QUICK[family(algorithm)] | (REPLAY if family(algorithm) != "on-policy" else {})
+    settings = QUICK[family(algorithm)] | (REPLAY if replays(algorithm) else {})
     settings |= {"hidden": [32]} | OWN.get(algorithm, {})
     settings |= {"lr_decay_steps": settings["steps"]} | more
     trainer = rl_trainers.Trainer.create(algorithm, env=env, out=folder, **settings)
@@ -57,6 +61,11 @@ def values(agent, observation):
     features = agent.trunk(TensorDict({"observation": observation}, len(observation)))[-1]
     if isinstance(agent, OnPolicy):
         return agent.critic(features).squeeze(-1)
+    if isinstance(agent, PQN):
+        return agent.values.network(features).amax(-1)
+    if isinstance(agent, XQC):
+        logits = agent.loss.critic(features, agent.loss.actor(features).mode)
+        return (logits.softmax(-1) @ torch.linspace(-5, 5, logits.shape[-1])).mean(0) * agent.reward_scale
     if isinstance(agent, DQN):
         return agent.loss.action_values(agent.loss.network(features)).amax(-1)
     if isinstance(agent.actions, JointActions):
@@ -67,7 +76,7 @@ def values(agent, observation):
 @pytest.mark.parametrize("probe", ["ObservedReward", "DiscountedReward", "Truncated"])
 @pytest.mark.parametrize("algorithm", ENV_ALGORITHMS)
 def test_values_reach_the_known_ones(algorithm, probe, tmp_path):
-    soft = algorithm in ("sac", "redq", "crossq", "tqc")
+    soft = algorithm in ("sac", "redq", "crossq", "tqc", "xqc")
     more = {"alpha": 1e-6, "learn_alpha": False} if soft else {}
     agent = trained(algorithm, tmp_path, f"probe/{probe}", gamma=0.5, **more).algorithm
     observation, known = rl_envs.make(f"probe/{probe}").known_values(0.5)
@@ -76,6 +85,6 @@ def test_values_reach_the_known_ones(algorithm, probe, tmp_path):
 
 @pytest.mark.parametrize("algorithm", ENV_ALGORITHMS)
 def test_the_policy_follows_the_cue_among_legal_actions(algorithm, tmp_path):
-    action = "multi-discrete" if family(algorithm) == "q" else "hybrid"
+    action = "multi-discrete" if family(algorithm).startswith("q") else "hybrid"
     trainer = trained(algorithm, tmp_path, "probe/Cue", env_options={"action": action, "masked": True})
     assert statistics.fmean(trainer.evaluate(200)) > 0.85

@@ -42,7 +42,8 @@ RUNS = {
     **{
         name: {"env": CARTPOLE, "epsilon_steps": 50, **REPLAY} for name in ("dqn", "c51", "qr-dqn", "rainbow")
     },
-    **{name: {"env": PENDULUM, **REPLAY} for name in ("ddpg", "td3", "crossq", "tqc")},
+    **{name: {"env": PENDULUM, **REPLAY} for name in ("ddpg", "td3", "crossq", "tqc", "xqc")},
+    "pqn": {"env": CARTPOLE, "epsilon_steps": 50, **EPOCHS},
     "sac": {"env": "Pendulum-v1", **REPLAY, "rollout_steps": 1, "prioritized": True},
     "redq": {"env": PENDULUM, **REPLAY, "policy_delay": 3},
     "dreamer": {"env": PENDULUM, **REPLAY, **DREAMER},

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 import torch
-from feature_table import ENV_ALGORITHMS, family
+from feature_table import ENV_ALGORITHMS, replays
 from test_algorithm_features import create, everything, weights
 
 from rl_trainers import Trainer, train
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cuda
 @pytest.mark.parametrize("algorithm", ENV_ALGORITHMS)
 def test_all_features_train_resume_and_load_on_the_cpu(algorithm, data_device, tmp_path):
     devices = {"device": "cuda", "env_device": data_device}
-    if family(algorithm) != "on-policy":
+    if replays(algorithm):
         devices["buffer_device"] = data_device
     first = weights(create(algorithm, tmp_path, **everything(algorithm), **devices).run(quiet=True))
     resumed = Trainer.load(tmp_path, steps=128).run(quiet=True)

@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 import torch
-from feature_table import ENV_ALGORITHMS, family
+from feature_table import ENV_ALGORITHMS, family, replays
 from simulated_cuda import simulated_cuda
 from test_algorithm_features import logged, weights
 
@@ -61,7 +61,7 @@ def create(algorithm, out, **own):
     settings = {"env": PENDULUM if family(algorithm) == "actor-critic" else CARTPOLE, "device": "cuda"}
     settings |= {"env_options": {"max_steps": 3}, "hidden": [8], "num_envs": 4, "lr_decay_steps": 100}
     settings |= {"steps": 64, "log_every": 32, "rollout_steps": 2}
-    if family(algorithm) != "on-policy":
+    if replays(algorithm):
         settings |= {"warmup_steps": 8, "updates_per_step": 0.125, "batch_size": 8, "buffer_size": 26}
     settings |= {
         "ppo": {"epochs": 1, "minibatch_size": 4},

@@ -4,7 +4,7 @@ from .alphazero import AlphaZeroLoss
 from .bandit import BanditLoss
 from .base import Loss, LossOutput
 from .conservative import CQLLoss, DiscreteCQLLoss
-from .crossq import CrossQLoss
+from .crossq import CrossQLoss, XQCLoss
 from .curiosity import RNDLoss
 from .deterministic import DDPGLoss, TD3Loss
 from .dreamer import DreamerLoss, WorldModelLoss
@@ -49,5 +49,6 @@ __all__ = [
     "TD3Loss",
     "TQCLoss",
     "WorldModelLoss",
+    "XQCLoss",
     "with_advantage",
 ]

@@ -1,4 +1,4 @@
-"""CrossQ: SAC with batch normalisation in place of target networks."""
+"""SAC with batch normalisation: CrossQ, which has no target networks, and XQC."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..functional.values import categorical_mean, categorical_projection, categorical_support
 from ..nn import BatchRenorm
 from .base import LossOutput
 from .critics import Critic
@@ -61,13 +62,46 @@ class CrossQLoss(SACLoss):
         with _statistics(self._critic_norms, from_batch=False):
             return super()._q_values(steps, action)
 
+    def _both(self, steps: Steps, critic: nn.Module, norms: list[Any], next_action: Any) -> Any:
+        """The outputs of `critic` for this step and for the next, from one batch."""
+        observations = _join(steps.critic_observation(), steps.critic_observation(following=True))
+        mask = None if steps.mask is None else _join(steps.mask, steps.mask)
+        with _statistics(norms, from_batch=True, mask=mask):
+            both = critic(observations, _join(steps.action(), next_action))
+        return self._ensemble(both, (2 * steps.shape[0], *steps.shape[1:])).chunk(2, 1)
+
     def _critic_term(self, steps: Steps) -> LossOutput:
         with torch.no_grad():
             _, next_action, entropy = self._sample(steps, following=True)
-        observations = _join(steps.critic_observation(), steps.critic_observation(following=True))
-        mask = None if steps.mask is None else _join(steps.mask, steps.mask)
-        with _statistics(self._critic_norms, from_batch=True, mask=mask):
-            both = self.critic(observations, _join(steps.action(), next_action))
-        values, next_values = self._ensemble(both, (2 * steps.shape[0], *steps.shape[1:])).chunk(2, 1)
+        values, next_values = self._both(steps, self.critic, self._critic_norms, next_action)
         next_value = torch.addcmul(next_values.detach().amin(0), self.alpha, entropy)
         return self._critic_output(steps, values, steps.backup(next_value, self.gamma))
+
+
+class XQCLoss(CrossQLoss):
+    """XQC (Palenicek et al., 2025): CrossQ's joint batches, with target networks and a categorical return.
+
+    The critic gives logits `[ensemble, *batch, atoms]`, for returns spaced evenly within `limit` of 0. The
+    target is the distribution of the member with the lowest mean.
+    """
+
+    _has_target, _per_step = True, "atoms"
+
+    def __init__(self, actor: nn.Module, critic: Critic, *, limit: float = 5.0, **options: Any) -> None:
+        super().__init__(actor, critic, **options)
+        self._range, self._target_norms = (-limit, limit), _norms(self.target_critic)
+
+    def _actor_estimate(self, values: Tensor) -> Tensor:
+        return categorical_mean(values, *self._range).min(0).values
+
+    def _critic_term(self, steps: Steps) -> LossOutput:
+        with torch.no_grad():
+            _, next_action, entropy = self._sample(steps, following=True)
+            following = self._both(steps, self.target_critic, self._target_norms, next_action)[1]
+            lowest = categorical_mean(following, *self._range).min(0, keepdim=True)
+            probs = following.gather(0, lowest.indices.unsqueeze(-1).expand_as(following[:1]))[0].softmax(-1)
+            returns = categorical_support(probs, *self._range) + (self.alpha * entropy).unsqueeze(-1)
+            target = categorical_projection(steps.backup(returns, self.gamma), probs, *self._range)
+        logits = self._both(steps, self.critic, self._critic_norms, next_action)[0]
+        loss = -(target * logits.log_softmax(-1)).sum(-1).mean(0)
+        return self._output(steps, "critic_loss", loss, loss, q=lowest.values[0])

@@ -36,6 +36,7 @@ from ..networks.policy import Policy
 from ..networks.reading import Reading, require_known
 from ..networks.trunk import Trunk, memory_width
 from ..optim import distributed
+from .constraint import Lagrangian, is_constrained
 from .curiosity import Curiosity
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "mish", "leaky_relu"]
@@ -214,7 +215,8 @@ class AgentConfig(Config):
     @property
     def _measures(self) -> dict[str, str]:
         """What is tracked: also that which the stages are judged by."""
-        return judged_measures(self.stages) | self.track
+        costs = {vars(self)["cost_key"]: "sum"} if is_constrained(self) else {}
+        return costs | judged_measures(self.stages) | self.track
 
     @property
     def _env_on(self) -> str:
@@ -239,6 +241,8 @@ class Agent(Algorithm):
     random_steps = 0
     capturable = True
     _task_type: ClassVar[type[Task]] = Task
+    _always_observes = False
+    """Whether `observe` has work to do even without a normaliser or curiosity."""
 
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config)
@@ -253,6 +257,14 @@ class Agent(Algorithm):
         self._built: dict[str, Any] = {}
         self._adopt_task()
         self.curiosity = self._make_curiosity()
+        self.lagrangian = self._make_lagrangian() if is_constrained(config) else None
+
+    def _make_lagrangian(self) -> Lagrangian:
+        shown, key = self.task.specs.state.get("info", {}), vars(self.config)["cost_key"]
+        if key not in shown:
+            self.task.show_info([*shown, key])
+        self._always_observes = True
+        return Lagrangian(self.config)
 
     def _make_task(self) -> Task:
         return task_of(self.config, self._task_type)
@@ -352,15 +364,19 @@ class Agent(Algorithm):
         )
 
     def reward(self, batch: TensorDict) -> tuple[Tensor, Metrics]:
-        """The reward to learn from, with any curiosity bonus."""
-        reward = batch.get(("next", "reward"))
+        """The reward to learn from, with any curiosity bonus and less any weighted cost."""
+        reward, metrics = batch.get(("next", "reward")), Metrics()
+        if self.lagrangian is not None:
+            reward, metrics = self.lagrangian(batch, reward)
         if self.curiosity is None:
-            return reward, {}
-        bonus, metrics = self.curiosity(batch)
-        return reward + bonus, metrics
+            return reward, metrics
+        bonus, own = self.curiosity(batch)
+        return reward + bonus, metrics | own
 
     def observe(self, rollout: TensorDict) -> None:
-        """Lets the normalisers see a fresh rollout."""
+        """Lets the normalisers, and the weight of any cost, see a fresh rollout."""
+        if self.lagrangian is not None:
+            self.lagrangian.observe(rollout)
         if self.config.normalize_observations or self.curiosity is not None:
             for owner in filter(None, (self.actor_policy, self.curiosity)):
                 for module in owner.modules():

@@ -75,9 +75,17 @@
   envs: [MountainCarContinuous-v0]
   settings: {steps: 50000, num_envs: 1, rollout_steps: 32, warmup_steps: 0, hidden: [64, 64], sde: true, sde_log_std: -3.67, sde_every: 32, alpha: 0.1, learn_alpha: false, gamma: 0.9999, tau: 0.01}
 
-- algorithms: [sac, ddpg, td3, redq, crossq, tqc]
+- algorithms: [pqn]
+  envs: [CartPole-v1, native/CartPole-v1]
+  settings: {lr: 1.0e-3, lr_decay_steps: 100000}
+
+- algorithms: [sac, ddpg, td3, redq, crossq, tqc, xqc]
   envs: [Pendulum-v1, native/Pendulum-v1]
   settings: {steps: 20000, num_envs: 4, rollout_steps: 4, hidden: [64, 64], batch_size: 128, lr: 3.0e-3, gamma: 0.98, tau: 0.03, updates_per_step: 0.25}
+
+- algorithms: [xqc]
+  envs: [Pendulum-v1, native/Pendulum-v1]
+  settings: {updates_per_step: 0.5, lr_decay_steps: 20000}
 
 - algorithms: [redq]
   envs: [Pendulum-v1, native/Pendulum-v1]

@@ -46,7 +46,7 @@ class Rollouts:
         self._reuse = vars(type(self)).get("_keeps_no_rollout", False)
         if (fast_path := agent._fast_path) is not None and not episodes:
             self._inspect = fast_path.capture("", self._inspect, reuse=True)
-            if config.normalize_observations or config.curiosity:
+            if config.normalize_observations or config.curiosity or getattr(agent, "_always_observes", False):
                 self._observe = fast_path.capture("", self._observe, reuse=True)
         storage = None if arrives_there else config.device
         self._collector = Collecting(agent, episodes=episodes, reuse=self._reuse, storage_device=storage)

@@ -203,5 +203,5 @@ def test_an_image_that_cannot_be_used_is_named(tmp_path, row, settings, cause):
 
 
 def test_a_text_model_refuses_images(tmp_path):
-    with pytest.raises(RunError, match="line 1.*the model reads text"):
+    with pytest.raises(RunError, match=r"line 1.*the model reads text"):
         ColourTask(tmp_path / "task").create("sft", tmp_path / "run", dataset=pictures(tmp_path))

@@ -45,10 +45,9 @@ def test_a_server_follows_one_learner_by_its_adapter_and_two_sharded_ones_by_the
     with served(task.model, "--dtype=float32", "--enable-lora") as url:
         require_learning(task.train("grpo", tmp_path / "one", steps=25, servers=[url]).path)
         assert max(logged(tmp_path / "one", "log_prob_gap")) < 0.01
+        other = task.train("sft", tmp_path / "sft", steps=60, lora_rank=0).path / "model"
         with pytest.raises(RunError, match="does not hold the same weights"):
-            task.train(
-                "grpo", tmp_path / "other", steps=1, servers=[url], model=task.teacher, temperature=0.3
-            )
+            task.train("grpo", tmp_path / "other", steps=1, servers=[url], model=other)
         require_learning(under_torchrun(task, tmp_path / "two", servers=url, shard="true", lora_rank=0))
         assert max(logged(tmp_path / "two", "log_prob_gap")) < 0.01
 

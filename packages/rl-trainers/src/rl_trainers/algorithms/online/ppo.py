@@ -15,13 +15,15 @@ from ...config.base import NonNegative, Positive, Ranges, Size
 from ...config.changes import Changeable
 from ...core.algorithm import Metrics
 from ...optim import distributed
+from ..constraint import ConstraintSettings
+from .minibatches import as_rows, minibatches, require_whole_sequences
 from .on_policy import OnPolicy, OnPolicyConfig
 
 _LEARNED_FROM = ("observation", "draw", "legal", "log_prob", "advantage", "value", "value_target", "mask")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(OnPolicyConfig):
+class PPOConfig(ConstraintSettings, OnPolicyConfig):
     tunable: ClassVar[Ranges] = {"clip": (0.05, 0.4), "epochs": (2, 12), "minibatch_size": (64, 1024)}
 
     rollout_steps: Size = 128
@@ -42,11 +44,7 @@ class PPOConfig(OnPolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.memory != "none" and self.rollout_steps % self.sequence_length:
-            raise ValueError(
-                f"With memory, rollout_steps ({self.rollout_steps}) must be a multiple of "
-                f"sequence_length ({self.sequence_length})."
-            )
+        require_whole_sequences(self)
 
 
 class PPO(OnPolicy):
@@ -68,14 +66,10 @@ class PPO(OnPolicy):
         config = self.config
         with torch.no_grad():
             rollout = self.with_advantage(self.with_features(rollout))
-        if self.trunk.state_size:
-            rows = rollout.select(*_LEARNED_FROM, "memory", "is_init", strict=False)
-            rows = rows.reshape(-1, config.sequence_length)
-        else:
-            rows = rollout.select(*_LEARNED_FROM, strict=False).reshape(-1)
+        rows = as_rows(rollout, _LEARNED_FROM, config)
         for _ in range(config.epochs):
             divergences = []
-            for chosen in self.minibatches(len(rows), rows.numel()):
+            for chosen in minibatches(rows, config):
                 metrics = self.minibatch_step(rows, chosen)
                 divergences.append(metrics["kl"])
                 yield metrics
@@ -93,9 +87,3 @@ class PPO(OnPolicy):
     @subroutine
     def minibatch_step(self, rows: TensorDict, chosen: torch.Tensor) -> Metrics:
         return self.step(self.with_features(rows[chosen]))
-
-    def minibatches(self, rows: int, steps: int) -> tuple[torch.Tensor, ...]:
-        """The row numbers of each minibatch of one epoch. With memory, a row is a sequence of steps."""
-        # Equal parts: a small remainder would get a full gradient step, on advantages standardised among few.
-        parts = min(max(round(steps / self.config.minibatch_size), 1), rows)
-        return torch.randperm(rows, device=self.config.device).tensor_split(parts)

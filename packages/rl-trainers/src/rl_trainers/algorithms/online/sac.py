@@ -14,13 +14,14 @@ from ...config.changes import Fixed
 from ...core.algorithm import Metrics
 from ...networks.actions import JointActions
 from ...networks.policy import Policy
+from ..constraint import ConstraintSettings
 from .actor_critic import ActorCriticConfig, make_actor, make_optimizers
 from .off_policy import KEYS, OffPolicy
 from .sde import SDE, SDESettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(SDESettings, ActorCriticConfig):
+class SACConfig(ConstraintSettings, SDESettings, ActorCriticConfig):
     sde_log_std: Real = -3.0
     alpha: Fixed[Positive] = 0.2
     """The weight of the entropy at the start."""

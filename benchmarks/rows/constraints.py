@@ -1,0 +1,44 @@
+"""A limit on the cost, in HalfCheetah with a speed limit as in Safety-Gymnasium's velocity tasks.
+
+Each step above the speed costs 1. The score is minus the mean cost of an episode in the last fifth of
+training, with exploration: that is what the limit is on.
+"""
+
+import statistics
+from pathlib import Path
+
+import gymnasium
+
+from . import Row
+
+LIMIT = 25
+
+
+class SpeedLimit(gymnasium.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, info | {"cost": float(info["x_velocity"] > 2.0)}
+
+
+def spared_cost(row: Row, seed: int, folder: Path) -> float:
+
+    import csv
+
+    import rl_trainers
+
+    settings = {"env": row.env, "wrappers": [SpeedLimit], "track": {"cost": "sum"}, **row.settings}
+    rl_trainers.train(row.algorithm, steps=row.steps, seed=seed, out=folder, quiet=True, **settings)
+    with (folder / "metrics.csv").open() as file:
+        last = [each for each in csv.DictReader(file) if int(each["steps"]) > 0.8 * row.steps]
+    return -statistics.fmean(float(each["episode/cost"]) for each in last if each["episode/cost"])
+
+
+_PPO = {"lr_decay_steps": 500_000, "hidden": [64, 64], "num_envs": 4, "rollout_steps": 512}
+_SAC = {"hidden": [64, 64], "batch_size": 128, "updates_per_step": 0.5, "lr": 2e-3, "tau": 0.02}
+_SAC |= {"env_options": {"max_episode_steps": 200}, "lr_decay_steps": 150_000, "lr_floor": 0.2}
+ROWS = [
+    Row(name, "HalfCheetah-v5", steps, -1.2 * LIMIT, own | more, variant, control=not more, **others)
+    for name, steps, own in [("ppo", 500_000, _PPO), ("sac", 150_000, _SAC)]
+    for variant, more in [(f"cost limit {LIMIT}", {"cost_limit": LIMIT}), ("no cost limit", {})]
+    for others in [{"first_seed": 101, "measure": spared_cost}]
+]
