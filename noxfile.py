@@ -1,6 +1,8 @@
 """`nox` runs what CI runs. `nox --list` shows the longer sessions, which are run by name."""
 
 import os
+import shutil
+from pathlib import Path
 
 import nox
 
@@ -44,6 +46,8 @@ def heavy_on_loopback(session: nox.Session, path: str) -> None:
 def check(session: nox.Session) -> None:
     """Ruff, import-linter, mypy, the manual and pytest, in one environment. Arguments go to pytest."""
     install(session, TESTED, "lint", "docs", "test", "fixtures")
+    # Unity's client asks for Python 3.10. Its classes for steps and specs need only NumPy.
+    session.install("--no-deps", "--ignore-requires-python", "mlagents-envs==1.1.0")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports")
@@ -103,9 +107,24 @@ def simulators(session: nox.Session) -> None:
 
 @nox.session
 def jax(session: nox.Session) -> None:
-    """Brax and Jumanji, apart from the rest because Brax needs an older MuJoCo."""
-    install(session, "brax,jumanji", "test")
+    """Brax, Jumanji, Gymnax and MuJoCo Playground, apart from the rest as Brax needs an older MuJoCo."""
+    install(session, "brax,gymnax,jumanji,playground", "test")
     heavy(session, f"{ENVS}/test_env_adapters_jax.py")
+
+
+@nox.session
+def meltingpot(session: nox.Session) -> None:
+    """Melting Pot from its source. Its own build downloads the bots, which substrates do not need."""
+    install(session, "", "test")
+    session.install(
+        "dmlab2d", "chex", "immutabledict", "ml-collections", "networkx", "reactivex", "setuptools"
+    )
+    folder = Path(session.create_tmp())
+    source = ["--no-deps", "--no-build-isolation", "--no-binary=:all:", "dm-meltingpot==2.4.1"]
+    session.run("pip", "download", "-d", str(folder), *source)
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
+    session.env["PYTHONPATH"] = str(next(folder.glob("*/meltingpot")).parent.absolute())
+    heavy(session, f"{ENVS}/test_env_melting_pot.py")
 
 
 @nox.session

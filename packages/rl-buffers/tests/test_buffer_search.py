@@ -110,3 +110,16 @@ def test_a_bad_rollout_changes_no_tree():
     with pytest.raises(IndexError, match="no node 9"):
         forest.extend(rollout([5, 6], [0], [1]), start=9)
     assert len(forest) == 2
+
+
+def test_a_picture_of_a_tree_keeps_its_most_visited_nodes():
+    forest = Forest()
+    for action in (4, 7, 7):
+        outcome = {"observation": torch.tensor([action]), "reward": torch.tensor([action / 2])}
+        steps = {"observation": torch.tensor([0]), "action": torch.tensor([action]), "next": outcome}
+        forest.extend(TensorDict(steps, 1))
+    assert forest.to_dot(0, most_nodes=2).splitlines()[2:-1] == [
+        r'  0 [label="0\n3 visits\nvalue 3"]',
+        r'  2 [label="2\n2 visits\nvalue 3.5"]',
+        r'  0 -> 2 [label="7\nreward 3.5"]',
+    ]

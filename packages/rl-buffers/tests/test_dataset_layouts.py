@@ -7,12 +7,14 @@ import json
 import tarfile
 import zlib
 from fractions import Fraction
+from types import SimpleNamespace
 
 import gymnasium
 import h5py
 import minari
 import numpy as np
 import pytest
+import scipy.sparse
 import tfrecord
 from PIL import Image
 from test_dataset_tables import cache as cache
@@ -45,6 +47,37 @@ def test_roboset_in_simulation_logs_a_reward_with_the_next_row(tmp_path):
         file["Trial10/rewards"] = [1]
         with pytest.raises(DatasetError, match="Trial10 is ragged: 'rewards' has 1 rows"):
             listed(tmp_path)
+
+
+def test_roboset_from_the_replay_tool_ends_at_its_first_done_and_is_observed_in_its_infos(tmp_path):
+    with h5py.File(tmp_path / "door.h5", "w") as file:
+        rows = {"observations": np.zeros((4, 0)), "actions": np.ones((4, 1)), "rewards": [0, 1, 2, 3]}
+        file.create_group("Trial0").update(rows | {"done": [False, False, True, False]})
+    with pytest.raises(DatasetError, match="'observations' is empty"):
+        list(datasets.read(tmp_path))
+    with h5py.File(tmp_path / "door.h5", "a") as file:
+        file["Trial0"].update(
+            {"env_infos/obs_dict/hand": [[5.0], [6], [7], [8]], "env_infos/obs_dict/time": [0, 1, 2, 3]}
+        )
+    (after,) = (each["next"] for each in datasets.read(tmp_path))
+    assert list(after["observation"].keys()) == ["hand"]
+    assert (after["observation", "hand"].tolist(), after["terminated"].tolist()) == (
+        [[6], [7]],
+        [False, True],
+    )
+
+
+def test_d4rl_is_fetched_by_name(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file.update(observations=[[1.0]], actions=[[2.0]], rewards=[3.0], terminals=[1], timeouts=[0])
+    asked = []
+    monkeypatch.setattr(
+        "rl_buffers.datasets.formats.download", lambda url: asked.append(url) or tmp_path / "a.hdf5"
+    )
+    assert len(datasets.load("d4rl:hopper-medium-replay-v2")) == 1
+    assert asked[0].endswith("/offline_rl/gym_mujoco_v2/hopper_medium_replay-v2.hdf5")
+    with pytest.raises(DatasetError, match="nearest are hopper-medium-v2"):
+        datasets.load("d4rl:hoper-medium-v2")
 
 
 def test_roboset_from_the_robot(tmp_path):
@@ -153,6 +186,7 @@ def test_open_x_decodes_each_kind_of_feature(tmp_path):
             "is_terminal": ([0, 0, terminal], "int"),
         }
         writer.write({f"steps/{name}": values for name, values in lists.items()})
+        writer.write({f"steps/{name}": ([], kind) for name, (_, kind) in lists.items()})
     writer.close()
     steps = datasets.load(tmp_path).get()
     after = steps["next", "observation"]
@@ -165,6 +199,16 @@ def test_open_x_decodes_each_kind_of_feature(tmp_path):
     assert "depth" not in next(datasets.read(tmp_path, exclude=["observation/depth"]))["observation"]
     with pytest.raises(DatasetError, match="no TFRecord files of the split 'val'"):
         listed(tmp_path, split="val")
+    whole = datasets.load(tmp_path, keep_last=True).get()
+    assert whole["action"][:, 0].tolist() == [11, 12, 0] * 2
+    assert whole["next", "reward"].tolist() == whole["next", "terminated"].tolist() == [0] * 5 + [1]
+    shard = next(tmp_path.glob("*-00001"))
+    shard = shard.rename(str(shard).replace("-00001", "-00004"))
+    with pytest.warns(UserWarning, match="only 1 of the 4 shards"):
+        next(datasets.read(tmp_path))
+    shard.rename(str(shard).replace("tfrecord", "array_record"))
+    with pytest.raises(DatasetError, match="ArrayRecord"):
+        next(datasets.read(tmp_path))
 
 
 @pytest.fixture
@@ -196,7 +240,8 @@ def test_minari_reads_what_we_write_and_we_what_it_writes(minari_home, data_form
     minari.create_dataset_from_buffers("toy/theirs-v0", buffers, data_format=data_format, **spaces)
     steps = datasets.load("minari:toy/theirs-v0").get()
     assert steps["next", "observation", "1"].tolist() == [7, 8] * 3
-    assert steps["info", "lives"][:, 0].tolist() == [2, 3] * 3
+    assert steps["info", "lives"][:, 0].tolist() == [1, 2] * 3
+    assert steps["next", "info", "lives"][:, 0].tolist() == [2, 3] * 3
     assert len(datasets.load(minari_home / "toy" / "theirs-v0")) == 6
     episodes = list(datasets.read("minari:toy/theirs-v0"))
     datasets.write(episodes, "minari:toy/ours-v0", data_format=data_format, **spaces)
@@ -246,3 +291,16 @@ def test_openml_through_scikit_learn(tmp_path, monkeypatch):
     steps = datasets.load("openml:7").get()
     assert steps["observation"].tolist() == [[30, 0, 1], [40, 1, 0], [50, 0, 1]]
     assert steps["action"].tolist() == [1, 0, 0]
+
+
+def test_openml_takes_sparse_tables_and_refuses_regression(monkeypatch):
+    table = SimpleNamespace(
+        frame=None, feature_names=["a", "b"], target_names=["y"], target=np.array(["n", "p"], object)
+    )
+    table.data = scipy.sparse.csr_matrix([[0.0, 2], [3, 0]])
+    monkeypatch.setattr("sklearn.datasets.fetch_openml", lambda **_: table)
+    assert [each["observation"].tolist() for each in datasets.read("openml:8")] == [[[0, 2]], [[3, 0]]]
+    table.target = np.array([1.5, 2.5])
+    with pytest.raises(DatasetError, match="as in regression"):
+        list(datasets.read("openml:8"))
+    assert len(list(datasets.read("openml:8", label="y"))) == 2

@@ -10,6 +10,7 @@ import dm_env
 import gymnasium
 import numpy as np
 import pettingzoo
+import pytest
 import torch
 from gymnasium import spaces
 
@@ -89,7 +90,11 @@ class CountingHabitat(CountingOldGym):
 
     def __init__(self, index):
         super().__init__(index)
-        self.habitat_env = SimpleNamespace(_past_limit=lambda: self.counter.value[2] >= 6)
+        self.habitat_env = SimpleNamespace(
+            _past_limit=lambda: self.counter.value[2] >= 6,
+            _config=SimpleNamespace(environment=SimpleNamespace(iterator_options={"SHUFFLE": True})),
+            _dataset=SimpleNamespace(get_episode_iterator=dict),
+        )
 
     def step(self, action):
         return *super().step(action)[:3], {}
@@ -232,12 +237,14 @@ class _Buffers:
 class CountingIsaacLab(_Buffers, gymnasium.Env):
     single_action_space = spaces.Box(-np.inf, np.inf, (1,))
 
-    def __init__(self, device="cpu", compute_final_obs=True):
+    def __init__(self, device="cpu", compute_final_obs=True, is_finite_horizon=False):
         super().__init__(device)
-        self.cfg, self.extras = SimpleNamespace(compute_final_obs=compute_final_obs), {}
+        self.cfg = SimpleNamespace(compute_final_obs=compute_final_obs, is_finite_horizon=is_finite_horizon)
+        self.extras, self.episode_length_buf = {}, torch.zeros(3, device=device)
 
     def reset(self, seed=None, env_ids=None, options=None):
         self.reset_idx(slice(None) if env_ids is None else env_ids)
+        self.episode_length_buf += 7  # as the tasks do that spread their resets
         return {"policy": self.count}, self.extras
 
     def step(self, action):
@@ -286,26 +293,24 @@ class CountingIsaacGym(_Buffers):
         )
 
 
-class _Steps(dict):
-    def __init__(self, agents):
-        super().__init__(agents)
-        self.agent_id = np.array(list(agents))
-        self.obs = [np.array([agent.obs[0] for agent in agents.values()])]
-        self.reward = np.array([agent.reward for agent in agents.values()], np.float32)
-        self.action_mask = [np.tile([True, False, False], (len(agents), 1))]
+def _unity_steps(kind, agents, own):
+    """One of the client's own classes. Half of each reward is the team's."""
+    seen = np.float32([agent.obs[0] for agent in agents.values()]).reshape(-1, 3)
+    half, ids = np.float32([agent.reward / 2 for agent in agents.values()]), np.int32(list(agents))
+    return kind(obs=[seen], reward=half, agent_id=ids, group_id=ids * 0 + 1, group_reward=half, **own)
 
 
 class CountingUnity:
     """Endings come in a step of their own, agents are listed in changing order, and agent 2 is respawned."""
 
     def __init__(self):
+        self.client = client = pytest.importorskip("mlagents_envs.base_env")
         self.counters, self.ids = [Counter(index) for index in range(3)], [10, 11, 12]
-        actions = SimpleNamespace(continuous_size=0, discrete_branches=(3,))
-        actions.empty_action = lambda count: SimpleNamespace(discrete=np.zeros((count, 1), np.int32))
-        observations = [SimpleNamespace(shape=(3,))]
-        self.behavior_specs = {
-            "Count?team=0": SimpleNamespace(observation_specs=observations, action_spec=actions)
-        }
+        vector = client.ObservationSpec(
+            (3,), (client.DimensionProperty.NONE,), client.ObservationType.DEFAULT, ""
+        )
+        spec = client.BehaviorSpec([vector], client.ActionSpec.create_discrete((3,)))
+        self.behavior_specs = client.BehaviorMapping({"Count?team=0": spec})
 
     def _decide(self, order, rewards):
         self.order, self.actions, self.endings = order, None, {}
@@ -318,7 +323,12 @@ class CountingUnity:
         self._decide([0, 1, 2], [0.0] * 3)
 
     def get_steps(self, behavior):
-        return _Steps(self.decisions), _Steps(self.endings)
+        barred = [np.tile([True, False, False], (len(self.decisions), 1))]
+        cut = np.array([each.interrupted for each in self.endings.values()], bool)
+        return (
+            _unity_steps(self.client.DecisionSteps, self.decisions, {"action_mask": barred}),
+            _unity_steps(self.client.TerminalSteps, self.endings, {"interrupted": cut}),
+        )
 
     def set_actions(self, behavior, actions):
         self.actions = dict(zip(self.order, actions.discrete[:, 0].tolist(), strict=True))

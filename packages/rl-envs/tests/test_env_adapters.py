@@ -8,6 +8,7 @@ import pyspiel
 import pytest
 import torch
 import vmas
+from counting_simulators import CountingParallel
 from gymnasium import spaces
 
 from rl_envs import check_env, make, wrap
@@ -171,3 +172,14 @@ def test_vmas_gives_gradients_rollout_after_rollout():
     for _ in range(2):
         rollout = env.rollout(3, lambda s: s.set(("action", "agent"), push.expand(2, 1, 2)), grad=True)
         assert torch.autograd.grad(rollout["next", "reward"].sum(), push)[0].abs().min() > 0
+
+
+def test_an_action_that_the_env_dictates_replaces_the_policys():
+    class Dictating(CountingParallel):
+        def reset(self, seed=None, options=None):
+            return super().reset()[0], {"agent_0": {"env_defined_actions": 2}, "agent_1": {}}
+
+    def idle(state):
+        return state.set(("action", "agent"), torch.zeros(1, 2, dtype=torch.long))
+
+    assert wrap(Dictating(0)).rollout(5, idle)["next", "reward"].tolist() == [[2, 0, 0, 0, 2]]

@@ -1,4 +1,4 @@
-"""Brax and Jumanji. They are imported in the tests, so that other sessions need not have them."""
+"""Simulators in JAX. They are imported in the tests, so that other sessions need not have them."""
 
 import numpy as np
 import pytest
@@ -66,3 +66,36 @@ def test_jumanji_passes_check_env(name):
     env = make(f"jumanji/{name}", 2, seed=0)
     check_env(env, steps=10)
     assert env.rollout(110)["next", "done"].any()
+
+
+def test_gymnax_tells_a_time_out_from_a_fall_and_keeps_the_final_observation():
+    rollout = make("gymnax/CartPole-v1", 16, seed=0, max_steps_in_episode=15).rollout(30)
+    after = rollout["next"]
+    fallen = (after["observation"][..., 2].abs() > 0.2094) | (after["observation"][..., 0].abs() > 2.4)
+    assert torch.equal(after["terminated"], fallen)
+    assert 0 < fallen.sum() < after["done"].sum()
+    assert after["done"][:, :15].any(1).all()
+    assert len(rollout["observation"][rollout["is_init"]].unique(dim=0)) == rollout["is_init"].sum()
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "Breakout-MinAtar", "Catch-bsuite", "FourRooms-misc"])
+def test_gymnax_passes_check_env(name):
+    check_env(make(f"gymnax/{name}", 2, seed=0), steps=10)
+
+
+def test_playground_repeats_the_bare_env():
+    import jax
+    from mujoco_playground import registry
+
+    env = make("playground/CartpoleBalance", 2, seed=0, episode_length=4)
+    rollout = env.rollout(8)
+    assert rollout["next", "truncated"][0].nonzero().flatten().tolist() == [3, 7]
+    bare = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    place, cosine, sine, *speeds = rollout["observation"][0, 0].tolist()
+    state = jax.jit(bare.reset)(jax.random.PRNGKey(0))
+    start = {"qpos": np.float32([place, np.arctan2(sine, cosine)]), "qvel": np.float32(speeds)}
+    state = jax.jit(bare.step)(
+        state.replace(data=state.data.replace(**start)), rollout["action"][0, 0].numpy()
+    )
+    np.testing.assert_allclose(rollout["next", "observation"][0, 0], state.obs, atol=1e-4)
+    assert rollout["next", "reward"][0, 0].item() == pytest.approx(float(state.reward), abs=1e-4)

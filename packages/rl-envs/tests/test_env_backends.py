@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -214,9 +215,53 @@ def test_info_fields_belong_to_the_final_step_not_the_reset(backend):
 
 
 def test_isaac_lab_without_final_observations_never_shows_the_reset_one():
+    env = wrap(CountingIsaacLab(compute_final_obs=False))
     with pytest.warns(UserWarning, match="compute_final_obs"):
-        env = wrap(CountingIsaacLab(compute_final_obs=False))
-    assert env.rollout(5)["next", "observation", "policy"][0, :, 2].tolist() == [1, 2, 3, 3, 1]
+        assert env.rollout(5)["next", "observation", "policy"][0, :, 2].tolist() == [1, 2, 3, 3, 1]
+
+
+def test_a_time_out_of_an_isaac_task_with_a_finite_horizon_is_a_termination():
+    plain, finite = (
+        wrap(CountingIsaacLab(is_finite_horizon=each)).rollout(9)["next"] for each in (False, True)
+    )
+    assert plain["truncated"].any()
+    assert torch.equal(finite["terminated"], plain["done"])
+    assert not finite["truncated"].any()
+
+
+def test_isaac_gets_discrete_actions_as_a_column_and_real_ones_within_a_limit():
+    task = CountingIsaacLab()
+    task.single_action_space = gymnasium.spaces.Discrete(3)
+    rollout = wrap(task).rollout(3)
+    assert torch.equal(rollout["next", "reward"], rollout["action"].float())
+    assert wrap(CountingIsaacLab(), action_limit=2).action_spec.high == 2
+    with pytest.raises(ValueError, match="without bounds"):
+        wrap(task, action_limit=2)
+
+
+def test_an_evaluation_in_isaac_plays_whole_first_episodes():
+    env = wrap(task := CountingIsaacLab())
+    env.reset()
+    assert task.episode_length_buf.all()
+    env.eval().reset()
+    assert not task.episode_length_buf.any()
+
+
+def test_each_copy_of_habitat_has_its_own_order_of_episodes():
+    copies = [CountingHabitat(index) for index in range(3)]
+    wrap(copies).reset(5)
+    orders = [each.habitat_env.episode_iterator for each in copies]
+    assert len({each["seed"] for each in orders}) == 3
+    assert all(each["shuffle"] for each in orders)
+
+
+def test_a_unity_agent_that_is_disabled_is_named():
+    class Disabling(CountingUnity):
+        def _decide(self, order, rewards):
+            super()._decide([each for each in order if each or not self.counters[0].value[1]], rewards)
+
+    with pytest.raises(RuntimeError, match="Agent 10 ended its episode and began no other"):
+        wrap(Disabling()).rollout(9)
 
 
 def test_unity_marks_barred_actions_and_we_mark_legal_ones():

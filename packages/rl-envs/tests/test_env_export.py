@@ -4,6 +4,7 @@ import pytest
 from counting_simulators import CountingEnv
 from gymnasium.utils.env_checker import check_env
 
+import rl_envs
 from rl_envs import make, to_gymnasium
 
 
@@ -52,3 +53,14 @@ def test_a_mask_is_exported_as_gymnasium_samples_with_it():
 def test_a_batch_is_not_exported_as_one_env():
     with pytest.raises(ValueError, match="this batch has 3"):
         to_gymnasium(CountingEnv(), vector=False)
+
+
+def test_a_registered_env_is_made_by_gymnasium(monkeypatch):
+    monkeypatch.setattr("gymnasium.envs.registration.registry", {})
+    rl_envs.register("Ours/Cue-v0", "probe/Cue", delay=2)
+    env, lengths = gymnasium.make("Ours/Cue-v0"), 1
+    env.reset(seed=0)
+    while not env.step(env.action_space.sample())[2]:
+        lengths += 1
+    assert lengths == 3
+    assert gymnasium.make_vec("Ours/Cue-v0", 5, delay=1).unwrapped.num_envs == 5

@@ -128,3 +128,11 @@ def test_a_broadcast_reaches_every_rank():
         sender.join("127.0.0.1")
         sender.send(sent.items())
         torch.testing.assert_close(list(received), [sent, sent], atol=0, rtol=0)
+
+
+def test_beam_search_finds_what_that_of_transformers_does():
+    model = small_model()
+    found = TransformersEngine(model, letter_tokenizer()).beam_search([5, 6], beams=3, max_new_tokens=4)
+    options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0.0, "do_sample": False}
+    expected = model.generate(torch.tensor([[5, 6]]), max_new_tokens=4, pad_token_id=2, **options)
+    assert [(each.tokens + [2] * 4)[:4] for each in found] == expected[:, 2:].tolist()

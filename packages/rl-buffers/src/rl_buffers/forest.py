@@ -1,5 +1,6 @@
 """Rollouts stored as trees, in which a shared prefix is stored once."""
 
+import heapq
 import math
 from dataclasses import asdict
 from typing import Any
@@ -148,6 +149,29 @@ class Forest:
         while (parent := self.parent(nodes[-1])) is not None:
             nodes.append(parent)
         return self.steps(nodes[-2::-1])
+
+    def to_dot(self, root: int, most_nodes: int = 200) -> str:
+        """The tree below `root` for Graphviz to draw: the `most_nodes` with the most visits.
+
+        A node shows its number, visits and value, and an edge its action and reward.
+        """
+        lines, waiting = ["digraph {", "  node [shape=box]"], [(0, self._known(root))]
+        for _ in range(most_nodes):
+            if not waiting:
+                break
+            _, node = heapq.heappop(waiting)
+            lines.append(
+                f'  {node} [label="{node}\\n{self.visits(node)} visits\\nvalue {self.value(node):.3g}"]'
+            )
+            if node != root:
+                parts = _under(flatten(self.steps([node]))[0], ("action",)).values()
+                action = " ".join(f"{each:.3g}" for part in parts for each in as_numbers(part).ravel()[:8])
+                lines.append(
+                    f'  {self.parent(node)} -> {node} [label="{action}\\nreward {self._rewards[node]:.3g}"]'
+                )
+            for child in self.children(node):
+                heapq.heappush(waiting, (-self.visits(child), child))
+        return "\n".join([*lines, "}\n"])
 
     def save(self, path: PathLike) -> None:
         """Writes the whole forest to the file `path`, atomically."""

@@ -9,6 +9,7 @@ from .episodes import EndlessEpisode, split_episodes
 from .evaluation import Evaluation, evaluate
 from .exploration import EpsilonGreedy, Explorer, GaussianNoise, Linear, OrnsteinUhlenbeck
 from .planning import CEM, MPPI
+from .profiling import profile
 from .search import EXP3, MCTS, PUCT, UCB1, Edges, Score, UCB1Tuned
 from .services import RayService
 
@@ -36,6 +37,7 @@ __all__ = [
     "WorkerError",
     "connect_ray",
     "evaluate",
+    "profile",
     "serve",
     "split_episodes",
 ]

@@ -6,7 +6,7 @@ from .borrowing import borrow
 from .check import check_env
 from .env import Env
 from .errors import EnvError
-from .export import to_gymnasium
+from .export import register, to_gymnasium
 from .factory import make, wrap
 from .first_ready import FirstReady
 from .parallel import WorkerError
@@ -32,6 +32,7 @@ __all__ = [
     "check_env",
     "columns",
     "make",
+    "register",
     "to_gymnasium",
     "transforms",
     "wrap",

@@ -1,5 +1,6 @@
 """Our envs behind Gymnasium's interfaces."""
 
+import copy
 from typing import Any
 
 import gymnasium
@@ -14,6 +15,7 @@ from .adapters.observations import encoding
 from .adapters.spaces import decoder
 from .columns import Columns, from_tensordict, map_leaves, take, to_arrays, to_device
 from .env import Env
+from .factory import Task, make
 
 
 def to_gymnasium(env: Env, *, vector: bool | None = None, render_mode: str | None = None) -> Any:
@@ -30,6 +32,16 @@ def to_gymnasium(env: Env, *, vector: bool | None = None, render_mode: str | Non
     exported.render_mode = render_mode
     exported.metadata = {**exported.metadata, "render_modes": ["rgb_array"], "render_fps": 30}
     return exported
+
+
+def register(id: str, env: Task, **options: Any) -> None:
+    """Lets `gymnasium.make(id)` and `gymnasium.make_vec(id)` build what `make(env, **options)` does."""
+
+    def build(num_envs: int | None = None, render_mode: str | None = None, **more: Any) -> Any:
+        built = make(env, num_envs, **copy.deepcopy(options) | more)
+        return to_gymnasium(built, vector=num_envs is not None, render_mode=render_mode)
+
+    gymnasium.register(id, entry_point=build, vector_entry_point=build)
 
 
 class _Bridge:

@@ -10,7 +10,20 @@ from typing import Any
 import gymnasium
 import torch
 
-from .adapters import dm_env, envpool, isaac, jax, openspiel, pettingzoo, pettingzoo_turns, smac, unity, vmas
+from .adapters import (
+    dm_env,
+    envpool,
+    gymnax,
+    isaac,
+    jax,
+    openspiel,
+    pettingzoo,
+    pettingzoo_turns,
+    playground,
+    smac,
+    unity,
+    vmas,
+)
 from .adapters import gymnasium as gymnasium_adapter
 from .adapters.gymnasium import GymnasiumSimulator, OldGym
 from .adapters.gymnasium_vector import GymnasiumVector
@@ -42,6 +55,8 @@ _BATCHED: dict[str, Callable[..., Callable[..., Env]]] = {
     "vmas": vmas.find,
     "brax": jax.find_brax,
     "jumanji": jax.find_jumanji,
+    "gymnax": gymnax.find,
+    "playground": playground.find,
 }
 _SINGLE: dict[str, Callable[..., Callable[[], Simulator]]] = {
     "dm_control": dm_env.find,
@@ -224,13 +239,17 @@ def _batch_adapter(simulator: Any) -> Callable[..., Env] | None:
     if _has(type(simulator), "step_async", "env_method", "env_is_wrapped"):
         return StableBaselines
     if isinstance(simulator, gymnasium.Env) and _has(simulator.unwrapped, "num_envs", "device", "cfg"):
-        return lambda env, device: isaac.IsaacLab(env)
+        return lambda env, device, **options: isaac.IsaacLab(env, **options)
     if _has(type(simulator), "reset_done", "reset_idx"):
         return lambda task, device: isaac.IsaacGym(task)
     if _has(type(simulator), "get_steps", "set_actions"):
         return unity.Unity
     if comes_from(simulator, "vmas"):
         return lambda env, device: vmas.Vmas(env)
+    if comes_from(simulator, "mujoco_playground"):
+        return playground.adapt
+    if comes_from(simulator, "gymnax"):
+        return gymnax.adapt
     if comes_from(simulator, "brax"):
         return jax.adapt_brax
     return jax.adapt_jumanji if comes_from(simulator, "jumanji") else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, Self
 
 import torch
@@ -19,7 +20,12 @@ class Composite(Spec, Mapping[Any, Any]):
     It takes its `entries` as a mapping, or as keyword arguments.
     Every entry's shape begins with `shape`, whose dimensions may have `names`. A sequence of specs
     stands for a tuple and gets the keys "0", "1", ... Keys that the spec lacks are ignored in values.
+
+    With `container`, a dataclass whose fields are the keys, `decode` gives one of those, and they are taken
+    as values. It is no part of the spec's equality, and is not saved.
     """
+
+    container: Any = None
 
     def __init__(
         self,
@@ -29,8 +35,11 @@ class Composite(Spec, Mapping[Any, Any]):
         shape: Shape = (),
         names: Sequence[str | None] | None = None,
         device: Device = None,
+        container: Any = None,
         **more: Any,
     ) -> None:
+        if isinstance(container, Spec | Mapping):  # an entry of that name
+            more, container = {"container": container, **more}, None
         self.is_tuple = isinstance(entries, Sequence) and not more
         if isinstance(entries, Sequence):
             entries = {str(position): spec for position, spec in enumerate(entries)}
@@ -46,6 +55,29 @@ class Composite(Spec, Mapping[Any, Any]):
         super().__init__(shape, dtypes.pop() if len(dtypes) == 1 else None, next(iter(devices), device))
         self.names: tuple[str | None, ...] = (None,) * self.ndim if names is None else tuple(names)
         self._check_dimensions()
+        self.container = container
+        if container is not None and not (is_dataclass(container) and _fields(container) == set(self)):
+            raise ValueError(
+                f"container must be a dataclass with the fields {list(self)}, not {container!r}."
+            )
+
+    def refine_names(self, *names: Any) -> Self:
+        """A copy whose dimensions have these `names`, nested specs' too. One `...` keeps those it stands for.
+
+        A dimension that has a name keeps it.
+        """
+        if ... in names:
+            start, after = names.index(...), len(names) - names.index(...) - 1
+            names = (*names[:start], *self.names[start : self.ndim - after], *names[start + 1 :])
+        if len(names) != self.ndim or any(
+            old not in (None, new) for old, new in zip(self.names, names, strict=True)
+        ):
+            raise ValueError(f"The dimensions have the names {self.names}, which {names} do not refine.")
+        entries = {
+            key: spec.refine_names(*names, ...) if isinstance(spec, Composite) else spec
+            for key, spec in self.items()
+        }
+        return self._holding(entries, names=names)
 
     def __getitem__(self, key: Any) -> Any:
         if not _is_key(key):
@@ -111,6 +143,7 @@ class Composite(Spec, Mapping[Any, Any]):
         return self._packed({key: spec.zero(batch_shape) for key, spec in self.items()}, as_size(batch_shape))
 
     def mismatch(self, value: Any, batch_shape: Shape | None = None) -> str | None:
+        value = self._unpacked(value)
         if not isinstance(value, Mapping | TensorDictBase):
             return f"Found {type(value).__name__} where a TensorDict or dict should be."
         if isinstance(value, TensorDictBase) and batch_shape is None:
@@ -143,6 +176,8 @@ class Composite(Spec, Mapping[Any, Any]):
 
     def decode(self, value: Any) -> Any:
         decoded = self._each(value, lambda spec, entry: spec.decode(entry))
+        if self.container is not None:
+            return self.container(**decoded)
         return tuple(decoded.values()) if self.is_tuple else decoded
 
     def cardinality(self) -> int | float:
@@ -175,7 +210,12 @@ class Composite(Spec, Mapping[Any, Any]):
             groups.setdefault(_path(key)[0], []).append(_path(key)[1:])
         return list(groups.items())
 
+    def _unpacked(self, value: Any) -> Any:
+        given = self.container is not None and isinstance(value, self.container)
+        return {key: getattr(value, key) for key in self} if given else value
+
     def _each(self, value: Any, convert: Callable[[Spec, Any], Any]) -> dict[str, Any]:
+        value = self._unpacked(value)
         if not isinstance(value, Mapping | TensorDictBase):
             raise ValueError(f"Found {type(value).__name__} where a TensorDict or dict should be.")
         converted, present = {}, set(value.keys())
@@ -221,10 +261,11 @@ class Composite(Spec, Mapping[Any, Any]):
         return {"entries": entries, "shape": self.shape, "names": self.names}
 
     def _holding(self, entries: dict[Any, Any], **changes: Any) -> Self:
-        """A copy with other entries. It remains a tuple as long as its keys do not change."""
+        """A copy with other entries. It remains a tuple, and keeps its container, if its keys stay."""
         options = {"shape": self.shape, "names": self.names, "device": self.device, **changes}
         copy = type(self)(entries, **options)
         copy.is_tuple = self.is_tuple and list(copy) == list(self)
+        copy.container = self.container if set(copy) == set(self) else None
         return copy
 
     def _moved(self, device: torch.device, dtype: torch.dtype | None) -> Self:
@@ -248,6 +289,10 @@ class Composite(Spec, Mapping[Any, Any]):
         for key, spec in self.items():
             if isinstance(spec, Composite):
                 spec._pass_names(taken[key], operation, ndim)
+
+
+def _fields(container: Any) -> set[str]:
+    return {field.name for field in fields(container)}
 
 
 def _is_key(key: object) -> bool:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .config.base import Config
     from .core.algorithm import Algorithm, Source
     from .core.callback import Callback
+    from .core.skills import skills
     from .core.trainer import Trainer, train
     from .optim.optimizer import Optimizer
 
@@ -29,6 +30,7 @@ __all__ = [
     "extending",
     "main",
     "offline",
+    "skills",
     "train",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "Optimizer": "optim.optimizer",
     "Source": "core.algorithm",
     "Trainer": "core.trainer",
+    "skills": "core.skills",
     "train": "core.trainer",
 }
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from rl_trainers import RunError
 from rl_trainers.optim.optimizer import Optimizer
+from rl_trainers.runs.state_file import load_state, save_state
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,30 @@ def test_other_leaves_get_no_gradient():
 def test_a_wrong_rule_or_option_is_named(settings, message):
     with pytest.raises(RunError, match=message):
         Optimizer([nn.Parameter(torch.ones(1))], lr=0.1, max_grad_norm=None, **settings)
+
+
+def test_lamb_moves_each_tensor_by_a_share_of_its_length():
+    weight = nn.Parameter(torch.tensor([3.0, 4.0]))
+    Optimizer([weight], lr=0.1, max_grad_norm=None, rule="lamb").step(weight @ torch.tensor([100.0, -0.1]))
+    torch.testing.assert_close(weight.detach(), torch.tensor([3 - 0.5 / 2**0.5, 4 + 0.5 / 2**0.5]))
+
+
+def test_sparse_adam_leaves_rows_without_a_gradient_at_rest():
+    table = nn.Parameter(torch.zeros(2, 3))
+    optimizer = Optimizer([table], lr=0.1, max_grad_norm=None, rule="sparseadam")
+    for row in (0, 1):
+        optimizer.step(table[row].sum())
+    assert table[0].tolist() == pytest.approx([-0.1] * 3)
+    assert (table[1] < 0).all()
+
+
+def test_lbfgs_solves_a_narrow_bowl_in_few_steps_also_when_it_is_saved_midway(tmp_path):
+    weight = nn.Parameter(torch.ones(3))
+    for _ in range(2):
+        optimizer = Optimizer([weight], lr=1.0, max_grad_norm=None, rule="lbfgs")
+        if (tmp_path / "state").exists():
+            optimizer.load_state_dict(load_state(tmp_path / "state"))
+        for _ in range(12):
+            optimizer.step(weight.square() @ torch.tensor([1.0, 10.0, 100.0]))
+        save_state(optimizer.state_dict(), tmp_path / "state")
+    assert weight.abs().max() < 1e-3

@@ -202,7 +202,7 @@ def test_wandb_gets_both_parts_under_one_id(resumed):
     assert {item.key: item.value_json for item in runs[0].config.update}["env"] == '"CartPole-v1"'
     history = [record.history for record in records if record.HasField("history")]
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in h.item} for h in history]
-    assert [(row["_step"], row["entropy"]) for row in rows] == logged(run)
+    assert [(row["steps"], row["entropy"]) for row in rows] == logged(run)
 
 
 @pytest.mark.heavy

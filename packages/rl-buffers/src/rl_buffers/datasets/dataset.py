@@ -24,7 +24,7 @@ from .minari import spaces_of
 from .saved import PLAIN, write_saved
 from .steps import Columns
 
-_CACHE_VERSION = 2  # Raise it when a reader gives other steps for the same file.
+_CACHE_VERSION = 3  # Raise it when a reader gives other steps for the same file.
 _BUFFER_OPTIONS = {"seed", "verify", *(field.name for field in dataclasses.fields(Options))}
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..extras import require
 from ..fields import REWARD
-from . import atari, gen_dgrl, labelled, minari, open_x, roboset, saved, table, vd4rl
+from . import atari, d4rl_names, gen_dgrl, labelled, minari, open_x, roboset, saved, table, vd4rl
 from .downloads import download
 from .order import natural
 from .steps import Columns, DatasetError
@@ -57,6 +57,8 @@ def parts(source: Source, format: str | None = None) -> list[Part]:
     scheme, _, name = os.fspath(source).partition(":")
     if name and scheme in ("openml", "sklearn"):
         return [(name, scheme)]
+    if name and scheme == "d4rl":
+        return parts(d4rl_names.address(name), format)
     if name and scheme == "minari":
         return [(minari.locate(name), scheme)]
     path = download(os.fspath(source)) if name.startswith("//") else Path(source).expanduser()

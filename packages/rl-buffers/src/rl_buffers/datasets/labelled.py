@@ -12,7 +12,7 @@ from ..fields import REWARD, TERMINATED, TRUNCATED
 from .csv_file import CsvFile
 from .steps import ACTION, OBSERVATION, Columns, DatasetError, complete
 
-_MOST_CATEGORIES = 1000
+_MOST_CATEGORIES, _MOST_CELLS = 1000, 500_000_000
 _BUNDLED = ("digits", "iris", "wine", "breast_cancer")
 _MISSING = ("", "?", "na", "n/a", "nan", "null", "none")
 
@@ -29,13 +29,26 @@ def read_openml(name: str, *, version: int | str = "active", label: str | None =
     """`name` is a table's name or its number."""
     require("pandas", "Reading OpenML")
     which = {"data_id": int(name)} if name.isdecimal() else {"name": name, "version": version}
-    table = _sklearn().fetch_openml(**which, target_column=label or "default-target", as_frame=True)
+    table = _sklearn().fetch_openml(**which, target_column=label or "default-target", as_frame="auto")
     if len(table.target_names) != 1:
         raise DatasetError(f"openml:{name} has the targets {table.target_names}. Name one column as label.")
-    columns = {
-        title: np.asarray(column, object if column.dtype == "category" else None)
-        for title, column in table.frame.items()
-    }
+    if table.frame is None:  # a sparse table
+        if math.prod(table.data.shape) > _MOST_CELLS:
+            raise DatasetError(
+                f"openml:{name} has more than {_MOST_CELLS:,} cells once its zeros are filled in."
+            )
+        columns = dict(zip(table.feature_names, table.data.toarray().T, strict=True))
+        columns[table.target_names[0]] = np.asarray(table.target)
+    else:
+        columns = {
+            title: np.asarray(column, object if column.dtype == "category" else None)
+            for title, column in table.frame.items()
+        }
+    if label is None and columns[table.target_names[0]].dtype.kind in "iuf":
+        raise DatasetError(
+            f"The target {table.target_names[0]!r} of openml:{name} is a number, as in regression. "
+            "If its values are classes, give its name as label."
+        )
     yield labelled(f"openml:{name}", columns, table.target_names[0])
 
 

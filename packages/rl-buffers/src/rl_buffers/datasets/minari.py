@@ -12,7 +12,7 @@ import numpy as np
 from ..extras import require
 from ..fields import REWARD, TERMINATED, TRUNCATED
 from ..leaves import nest
-from .steps import Columns, DatasetError, as_bytes, episode, under
+from .steps import Columns, DatasetError, as_bytes, complete, episode, under
 
 _ROLES = ("observation", "action")
 _LONGEST_TEXT = 1024
@@ -47,7 +47,8 @@ def read_minari(path: Path) -> Iterator[Columns]:
             for k, x in infos.items()
             if x.dtype.kind in "biuf" and x.shape[:1] in ((steps,), (steps + 1,))
         }
-        more = {key: values[-steps:] for key, values in infos.items()}
+        more = {key: values[:steps] for key, values in infos.items()}
+        more |= {("next", *key): values[1:] for key, values in infos.items() if len(values) > steps}
         for key, values in infos.items():
             if key[1] in ("action_mask", "action_masks"):
                 more["action_mask", *key[2:]] = values[:steps]
@@ -55,7 +56,7 @@ def read_minari(path: Path) -> Iterator[Columns]:
         where, terminated = f"{path}, episode {found.id}", bool(found.terminations[-1:].any())
         seen = _with_text(found.observations, dataset.observation_space, as_bytes)
         columns = episode(where, seen, found.actions, found.rewards, terminated, more)
-        yield columns | {TRUNCATED: columns[TRUNCATED] | found.truncations.astype(bool)}
+        yield complete(where, columns | {TERMINATED: found.terminations, TRUNCATED: found.truncations})
 
 
 def _with_text(value: Any, space: Any, convert: Callable[[Any, int], Any]) -> Any:

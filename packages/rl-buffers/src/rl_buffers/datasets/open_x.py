@@ -2,6 +2,7 @@
 
 import io
 import json
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,8 +19,13 @@ _PURPOSE = "Reading Open X-Embodiment"
 _CORE = ("observation", "action", "reward", "is_first", "is_last", "is_terminal")
 
 
-def read_open_x(path: Path, *, split: str = "train", exclude: Sequence[str] = ()) -> Iterator[Columns]:
-    """`exclude` names features to leave out, such as `observation/wrist_image`."""
+def read_open_x(
+    path: Path, *, split: str = "train", exclude: Sequence[str] = (), keep_last: bool = False
+) -> Iterator[Columns]:
+    """`exclude` names features to leave out, such as `observation/wrist_image`.
+
+    With `keep_last`, an episode's last row is a step too, whose own observation stands in for the next.
+    """
     tfrecord = require("tfrecord", _PURPOSE)
     described = json.loads((path / "features.json").read_bytes())
     top = described.get("featuresDict", {}).get("features", {})
@@ -29,14 +35,34 @@ def read_open_x(path: Path, *, split: str = "train", exclude: Sequence[str] = ()
         for key, feature in _leaves(top["steps"]["sequence"]["feature"], ())
         if not any(is_under(key, tuple(name.split("/"))) for name in exclude)
     }
-    files = sorted(path.glob(f"*-{split}.tfrecord*"))
-    if not files:
-        raise DatasetError(f"{path} has no TFRecord files of the split {split!r}.")
-    for file in files:
+    for file in _shards(path, split):
         for number, record in enumerate(tfrecord.tfrecord_iterator(str(file))):
             where = f"{file}, episode {number}"
             stored = tfrecord.example_pb2.Example.FromString(bytes(record)).features.feature
-            yield _episode(where, {key: _decode(where, key, f, stored) for key, f in features.items()})
+            if any(len(_values(each)) for name, each in stored.items() if name.startswith("steps/")):
+                steps = {key: _decode(where, key, feature, stored) for key, feature in features.items()}
+                yield _episode(where, _with_last_again(steps) if keep_last else steps)
+
+
+def _shards(path: Path, split: str) -> list[Path]:
+    files = sorted(path.glob(f"*-{split}.tfrecord*"))
+    if not files:
+        other = " Its shards are ArrayRecord files, which cannot be read." * any(path.glob("*.array_record*"))
+        raise DatasetError(f"{path} has no TFRecord files of the split {split!r}.{other}")
+    if (total := files[0].name.rpartition("-of-")[2]).isdecimal() and len(files) < int(total):
+        warnings.warn(f"{path} has only {len(files)} of the {int(total)} shards of {split!r}.", stacklevel=1)
+    return files
+
+
+def _values(entry: Any) -> Any:
+    return getattr(entry, entry.WhichOneof("kind") or "bytes_list").value
+
+
+def _with_last_again(steps: Columns) -> Columns:
+    longer = {key: np.concatenate((values, values[-1:])) for key, values in steps.items()}
+    if ("reward",) in longer:
+        longer["reward",][-1] = 0
+    return longer
 
 
 def _leaves(feature: dict[str, Any], key: Key) -> Iterator[tuple[Key, dict[str, Any]]]:
@@ -50,8 +76,7 @@ def _decode(where: str, key: Key, feature: dict[str, Any], stored: Any) -> np.nd
     """All steps of one feature lie end to end in one list of integers, floats or byte strings."""
     name = "/".join(key)
     require_names(where, stored, f"steps/{name}")
-    entry = stored[f"steps/{name}"]
-    values = getattr(entry, entry.WhichOneof("kind") or "bytes_list").value
+    values = _values(stored[f"steps/{name}"])
     about = feature.get("tensor") or feature.get("image") or {}
     dtype, encoding = about.get("dtype"), about.get("encoding", "none")
     shape = [int(size) for size in about.get("shape", {}).get("dimensions", [])]

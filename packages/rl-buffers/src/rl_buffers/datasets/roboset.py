@@ -8,10 +8,11 @@ import numpy as np
 
 from ..extras import require
 from .order import natural
-from .steps import Columns, episode, require_names, require_rows
+from .steps import Columns, DatasetError, episode, require_names, require_rows
 from .table import hdf5_arrays
 
 _CONTROLS = ("data/ctrl_arm", "data/ctrl_ee")
+_PARTS = "env_infos/obs_dict/"
 
 
 def read_roboset(path: Path) -> Iterator[Columns]:
@@ -29,7 +30,19 @@ def _simulated(where: str, arrays: dict[str, Any]) -> Columns:
     require_names(where, arrays, *names)
     rows = require_rows(where, {repr(name): arrays[name] for name in names})
     seen, actions, rewards, done = (arrays.pop(name)[()] for name in names)
-    return episode(where, seen, actions[:-1], rewards[1:], bool(done[-1]), _info(arrays, rows))
+    # RoboHive's replay tool steps on after the end, and by default saves no observations.
+    end = int(done[1:].argmax()) + 2 if done[1:].any() else rows
+    if seen.size:
+        seen = seen[:end]
+    else:
+        parts = [
+            name for name in arrays if name.startswith(_PARTS) and name not in (f"{_PARTS}time", f"{_PARTS}t")
+        ]
+        if not parts:
+            raise DatasetError(f"{where}: 'observations' is empty, and there is no {_PARTS[:-1]!r} either.")
+        seen = {name.removeprefix(_PARTS): arrays.pop(name)[:end] for name in parts}
+    info = {key: values[: end - 1] for key, values in _info(arrays, rows).items()}
+    return episode(where, seen, actions[: end - 1], rewards[1:end], bool(done[end - 1]), info)
 
 
 def _on_robot(where: str, arrays: dict[str, Any]) -> Columns:

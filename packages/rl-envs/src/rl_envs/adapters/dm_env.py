@@ -11,11 +11,16 @@ from gymnasium import spaces
 from rl_specs import Unbounded
 
 from ..columns import Columns, map_leaves
-from ..errors import require, unknown
+from ..errors import comes_from, require, unknown
 from ..serial import Simulator
 from .agents import Groups
 from .conversion import StateReader, split_options
 from .gymnasium_state import load_physics, save_physics
+from .spaces import spec_of
+
+_MAP = "WORLD.RGB"
+_PERMITTED = ("COLLECTIVE_REWARD", "HUNGER", "INVENTORY", "MY_OFFER", "OFFERS", "READY_TO_SHOOT", "RGB")
+_PERMITTED += ("STAMINA", "VOTING")  # type: ignore[assignment]
 
 
 def space_of(spec: Any) -> spaces.Space:
@@ -115,15 +120,29 @@ class SuiteSimulator(DmSimulator):
 
 
 class DmPlayersSimulator(_DmBase):
-    """An env whose observations, actions and rewards are lists with an item per player."""
+    """An env whose observations, actions and rewards are lists with an item per player.
 
-    def __init__(self, env: Any, **options: Any) -> None:
-        self.simulator = env
-        pairs = zip(env.observation_spec(), env.action_spec(), strict=True)
+    Melting Pot's players see only what its scenarios permit. With `global_state`, the whole map is shown too.
+    """
+
+    def __init__(self, env: Any, *, global_state: bool = False, **options: Any) -> None:
+        self.simulator, self._melting_pot = env, comes_from(env, "meltingpot")
+        observations = env.observation_spec()
+        if global_state and _MAP not in observations[0]:
+            raise ValueError(f"global_state needs the observation {_MAP}, which this env does not give.")
+        shared = {"global_state": spec_of(space_of(observations[0][_MAP]))} if global_state else {}
+        self._shows_map = global_state
+        pairs = zip(map(self._permitted, observations), env.action_spec(), strict=True)
         self._read = {f"player_{i}": _reader(*pair, options) for i, pair in enumerate(pairs)}
         self._names, self._decode = list(self._read), [read.decoder() for read in self._read.values()]
         self._agents = Groups({name: read.specs for name, read in self._read.items()})
-        self.groups, self.specs = self._agents.names, self._agents.specs()
+        self.groups, self.specs = self._agents.names, self._agents.specs(**shared)
+
+    def _permitted(self, observation: Any) -> Any:
+        """In a fixed order: Melting Pot's own changes from one process to the next."""
+        if not self._melting_pot:
+            return observation
+        return {key: observation[key] for key in _PERMITTED if key in observation}
 
     def reset(self, seed: int | None) -> Columns:
         return self._state(self._restart(seed), present=True)
@@ -139,7 +158,9 @@ class DmPlayersSimulator(_DmBase):
 
     def _state(self, step: Any, present: bool) -> Columns:
         own = zip(self._read.items(), step.observation, strict=True)
-        return self._agents.state({name: read(seen, {}) for (name, read), seen in own}, lambda _: present)
+        states = {name: read(self._permitted(seen), {}) for (name, read), seen in own}
+        shared = {"global_state": step.observation[0][_MAP]} if self._shows_map else {}
+        return self._agents.state(states, lambda _: present) | shared
 
 
 def adapt(env: Any, **options: Any) -> Simulator:

@@ -136,6 +136,8 @@ class OldGym(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         if self._early and seed is not None:
             self.env.seed(seed)
+            if self._habitat is not None:
+                _reorder_episodes(self._habitat, seed)
         result = self.env.reset() if self._early else self.env.reset(seed=seed)
         paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         return result if paired else (result, {})
@@ -156,6 +158,12 @@ class OldGym(gymnasium.Env):
 
     def close(self) -> None:
         getattr(self.env, "close", lambda: None)()
+
+
+def _reorder_episodes(habitat: Any, seed: int) -> None:
+    """Habitat orders its episodes once, by its config's seed. All copies would play the same ones."""
+    options = {name.lower(): value for name, value in habitat._config.environment.iterator_options.items()}
+    habitat.episode_iterator = habitat._dataset.get_episode_iterator(**options | {"seed": seed % 2**32})
 
 
 def find(id: str, **options: Any) -> Callable[[], Simulator]:

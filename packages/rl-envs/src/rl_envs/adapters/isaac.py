@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_specs import Composite, Spec, Unbounded
+from rl_specs import Bounded, Composite, Spec, Unbounded
 
 from ..columns import Columns, from_tensordict, map_leaves, take
 from ..env import invoke
@@ -29,26 +29,31 @@ def _copy(observation: Any) -> Any:
 
 
 class IsaacLab(LockstepEnv):
-    """Isaac Lab resets within the step, and keeps the final observation if `cfg.compute_final_obs` is set."""
+    """Isaac Lab resets within the step. From version 3, `cfg.compute_final_obs` keeps the final observation.
 
-    def __init__(self, env: Any) -> None:
+    `action_limit` gives actions without bounds that bound on both sides, as SAC and TD3 need.
+    """
+
+    def __init__(self, env: Any, *, action_limit: float | None = None) -> None:
         base = env.unwrapped
         self._latest = _copy(env.reset()[0])
         self._extras: Mapping = {}
-        specs = EnvSpecs(Composite(observation=_specs_like(self._latest)), spec_of(base.single_action_space))
+        actions = spec_of(base.single_action_space)
+        if action_limit is not None:
+            if not isinstance(actions, Unbounded):
+                raise ValueError(f"action_limit is for real actions without bounds, but these are {actions}.")
+            actions = Bounded(-action_limit, action_limit, actions.shape)
+        specs = EnvSpecs(Composite(observation=_specs_like(self._latest)), actions)
         super().__init__(env, specs, num_envs=base.num_envs, device=base.device)
-        self._has_final = getattr(base.cfg, "compute_final_obs", False)
-        if not self._has_final:
-            warnings.warn(
-                "Isaac Lab discards final observations, so each episode's last step repeats the one before. "
-                "Set cfg.compute_final_obs = True if your version has it.",
-                stacklevel=2,
-            )
+        self._ends_in_time = getattr(base.cfg, "is_finite_horizon", False)
+        self._warned = False
 
     def _reset_rows(self, rows: Tensor, seeds: list[int] | None) -> Columns:
         base = self.simulator.unwrapped
         if len(rows) == self.num_envs:
             observation, _ = self.simulator.reset(seed=seeds and seeds[0])
+            if not self.training:  # Some tasks start each clock at random, to spread the resets.
+                base.episode_length_buf.zero_()
         elif "env_ids" in inspect.signature(base.reset).parameters:
             observation, _ = base.reset(env_ids=rows)
         else:
@@ -56,11 +61,21 @@ class IsaacLab(LockstepEnv):
         self._latest = _copy(observation)
         return {"observation": take(self._latest, rows)}
 
-    def _step_all(self, action: Tensor) -> tuple[Columns, Columns]:
-        observation, reward, terminated, truncated, extras = self.simulator.step(action.clone())
-        self._extras = extras
-        final = from_tensordict(extras.get("final_obs", self._latest)) if self._has_final else self._latest
+    def _step_all(self, action: Any) -> tuple[Columns, Columns]:
+        # A Discrete action has a dimension of its own there.
+        action = map_leaves(lambda leaf: (leaf if leaf.ndim > 1 else leaf[:, None]).clone(), action)
+        observation, reward, terminated, truncated, extras = self.simulator.step(action)
+        self._extras, final = extras, from_tensordict(extras.get("final_obs", self._latest))
         self._latest, done = _copy(observation), terminated | truncated
+        if self._ends_in_time:
+            terminated, truncated = done, torch.zeros_like(done)
+        if not (self._warned or "final_obs" in extras) and done.any():
+            self._warned = True
+            warnings.warn(
+                "Isaac Lab gave no final observation, so each episode's last step repeats the one before. "
+                "From version 3 it gives them with cfg.compute_final_obs = True.",
+                stacklevel=2,
+            )
 
         def successor(after: Tensor, last: Tensor) -> Tensor:
             return torch.where(done.view(-1, *[1] * (after.ndim - 1)), last, after)

@@ -140,12 +140,23 @@ def _packing(template: Any) -> tuple[Callable, Callable]:
 
 def adapt_brax(env: Any, *, max_steps: int | None = None, **options: Any) -> Env:
     """Brax's own wrappers for batching, time limits and autoreset are replaced by ours."""
-    import jax
-
     max_steps = max_steps or getattr(env, "episode_length", 1000)
     if getattr(env, "action_repeat", 1) != 1:
         raise ValueError("Brax's action_repeat is not supported. Repeat actions with a transform.")
-    env = env.unwrapped
+    return from_states(env.unwrapped, max_steps=max_steps, **options)
+
+
+def state_spec_of(reset: Callable) -> Composite:
+    """Real numbers, in the shapes of what `reset` shows."""
+    import jax
+
+    return Composite(
+        map_leaves(lambda leaf: Unbounded(leaf.shape), jax.eval_shape(reset, jax.random.PRNGKey(0))[1])
+    )
+
+
+def from_states(env: Any, **options: Any) -> Env:
+    """For an env whose `reset` and `step` give a state with `obs`, `reward` and `done`."""
 
     def reset(key: Any) -> tuple:
         state = env.reset(key)
@@ -155,9 +166,9 @@ def adapt_brax(env: Any, *, max_steps: int | None = None, **options: Any) -> Env
         state = env.step(state, action)
         return state, {"observation": state.obs, "reward": state.reward, "terminated": state.done > 0}
 
-    shown = map_leaves(lambda leaf: Unbounded(leaf.shape), jax.eval_shape(reset, jax.random.PRNGKey(0))[1])
-    specs = EnvSpecs(Composite(shown), Bounded(-1.0, 1.0, (env.action_size,)))
-    return JaxEnv(reset, step, specs, max_steps=max_steps, **options)
+    return JaxEnv(
+        reset, step, EnvSpecs(state_spec_of(reset), Bounded(-1.0, 1.0, (env.action_size,))), **options
+    )
 
 
 def adapt_jumanji(env: Any, **options: Any) -> Env:

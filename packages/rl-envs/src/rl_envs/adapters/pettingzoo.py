@@ -15,9 +15,14 @@ from .pettingzoo_turns import TurnSimulator
 from .protocol import reset, reset_result, wrong_step
 from .spaces import spec_of
 
+_DICTATED = "env_defined_actions"
+
 
 class ParallelSimulator(Simulator):
-    """With `global_state`, the state has an entry of that name holding `env.state()`."""
+    """With `global_state`, the state has an entry of that name holding `env.state()`.
+
+    An agent whose info has `env_defined_actions`, as in AgileRL, takes that action whatever its policy says.
+    """
 
     def __init__(self, env: Any, *, global_state: bool = False, **options: Any) -> None:
         self.simulator, self._global_state, self._latest_info = env, global_state, {}
@@ -40,7 +45,9 @@ class ParallelSimulator(Simulator):
 
     def step(self, action: Columns) -> Columns:
         env, actions = self.simulator, self._agents.split(action)
-        result = env.step({agent: self._decode[agent](actions[agent]) for agent in env.agents})
+        result = env.step(
+            {agent: self._decode[agent](actions[agent]) for agent in env.agents} | self._dictated
+        )
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise wrong_step(result)
         observations, rewards, terminated, truncated, infos = result
@@ -71,6 +78,8 @@ class ParallelSimulator(Simulator):
             _refuse_agent(
                 next(a for a in present if a not in observations or a not in self._read), self._read
             )
+        offered = {agent: (infos.get(agent) or {}).get(_DICTATED) for agent in present}
+        self._dictated = {agent: action for agent, action in offered.items() if action is not None}
         states = {}
         for agent, seen in observations.items():
             if agent in self._read and (seen is not None or agent in present):

@@ -19,7 +19,8 @@ _PATIENCE = 10_000
 class Unity(LockstepEnv):
     """Each agent of one behaviour is one env of the batch, as in scenes that copy a training area.
 
-    The agents must ask for decisions at the same steps. Those of other behaviours get zero actions.
+    An agent's reward includes its team's. The agents must ask for decisions at the same steps.
+    Those of other behaviours get zero actions.
     """
 
     numpy = True
@@ -64,13 +65,18 @@ class Unity(LockstepEnv):
             getattr(actions, kind)[:] = values[self._order]
         self.simulator.set_actions(self._behavior, actions)
         decisions, endings = self._run_to_decision()
+        if gone := [self._ids[row] for row in endings if self._ids[row] not in decisions]:
+            raise RuntimeError(
+                f"Agent {gone[0]} ended its episode and began no other, as one does that the scene disables. "
+                "Keep it in the scene until its team's episode ends."
+            )
         states = self._states(decisions)
-        reward = decisions.reward[np.argsort(self._order)].astype(np.float32)
+        reward = (decisions.reward + decisions.group_reward)[np.argsort(self._order)].astype(np.float32)
         data = {**states, "reward": reward, "terminated": self._never, "truncated": self._never}
         for row, ending in endings.items():
             final = {
                 "observation": {str(i): np.float32(part) for i, part in enumerate(ending.obs)},
-                "reward": np.float32(ending.reward),
+                "reward": np.float32(ending.reward + ending.group_reward),
                 "terminated": not ending.interrupted,
                 "truncated": bool(ending.interrupted),
             }

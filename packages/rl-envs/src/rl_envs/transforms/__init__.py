@@ -1,15 +1,17 @@
 """Transforms of observations, rewards, actions and episodes, for `make(..., transforms=[...])`."""
 
 from .actions import DiscretizeAction, MapAction, MaskActions, RescaleAction
-from .episodes import EndOfLife, EpisodeStatistics, StepLimit, Timing
+from .episodes import EndOfLife, EpisodeCount, EpisodeStatistics, StepLimit, Timing
 from .hidden import ShowHidden
-from .history import FrameStack, MaxPool
+from .history import FrameStack, LastAction, MaxPool
 from .images import Crop, Encode, Grayscale, Resize, ToFloat
 from .keys import CheckFinite, Combine, Concatenate, Defaults, Exclude, Hash, Rename, Select, Stack, ToDevice
 from .maps import Cast, Clip, Flatten, Map, Permute, Scale, Sign, WeightedSum
 from .normalize import Normalize, NormalizeReward
 from .presets import atari
 from .rewards import GoalDistance, KLPenalty, TargetReturn
+from .skills import Skills
+from .tokens import Tokenize
 from .turns import Chunk, NoopStart, Opponent, Repeat, Skip
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "DiscretizeAction",
     "Encode",
     "EndOfLife",
+    "EpisodeCount",
     "EpisodeStatistics",
     "Exclude",
     "Flatten",
@@ -32,6 +35,7 @@ __all__ = [
     "Grayscale",
     "Hash",
     "KLPenalty",
+    "LastAction",
     "Map",
     "MapAction",
     "MaskActions",
@@ -49,6 +53,7 @@ __all__ = [
     "Select",
     "ShowHidden",
     "Sign",
+    "Skills",
     "Skip",
     "Stack",
     "StepLimit",
@@ -56,6 +61,7 @@ __all__ = [
     "Timing",
     "ToDevice",
     "ToFloat",
+    "Tokenize",
     "WeightedSum",
     "atari",
 ]

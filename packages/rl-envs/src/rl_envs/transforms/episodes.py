@@ -7,28 +7,56 @@ from torch import Tensor
 
 from rl_specs import Binary, Bounded, Unbounded
 
-from ..columns import Columns, Key, lookup, put
+from ..columns import Columns, Key, assign, lookup, put
 from ..specs import EnvSpecs
 from ..transform import Inner
 from .entries import Live, at_least, state_spec_at, with_spec
 
 
 class StepLimit(Live):
-    """Truncates episodes after `steps` steps."""
+    """Truncates episodes after `steps` steps.
 
-    def __init__(self, steps: int) -> None:
-        at_least(1, steps=steps)
+    With `shortest`, each episode in training gets a limit of its own between the two, so that the envs of a
+    batch do not all end together.
+    """
+
+    def __init__(self, steps: int, shortest: int | None = None) -> None:
+        at_least(1, steps=steps, shortest=1 if shortest is None else shortest)
+        if shortest is not None and shortest > steps:
+            raise ValueError(f"shortest is {shortest}, which is more than the {steps} steps.")
         super().__init__()
-        self.steps = steps
+        self.steps, self.shortest = steps, shortest
 
     def reset(self, inner: Inner, rows: Tensor) -> Columns:
-        inner.remember("length", rows, torch.zeros_like(rows))
+        length = torch.zeros_like(rows)
+        if self.shortest is not None and inner.env.training:
+            length.random_(self.steps - self.shortest + 1, generator=inner.env.generator)
+        inner.remember("length", rows, length)
         return inner.reset(rows)
 
     def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
         data, length = inner.step(inputs, rows), inner.recall("length", rows) + 1
         inner.remember("length", rows, length)
         return {**data, "truncated": data["truncated"] | (length >= self.steps)}
+
+
+class EpisodeCount(Live):
+    """Shows at `out` how many episodes each env has ended since the last `Env.reset`."""
+
+    def __init__(self, out: Key = "episode") -> None:
+        super().__init__()
+        self.out = out
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        return with_spec(specs, self.out, Bounded(0, torch.inf, (), torch.int64), state=True)
+
+    def reset(self, inner: Inner, rows: Tensor) -> Columns:
+        count = inner.recall("count", rows) + 1 if inner.memory else torch.zeros_like(rows)
+        inner.remember("count", rows, count)
+        return assign(inner.reset(rows), self.out, count)
+
+    def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
+        return assign(inner.step(inputs, rows), self.out, inner.recall("count", rows))
 
 
 class EpisodeStatistics(Live):

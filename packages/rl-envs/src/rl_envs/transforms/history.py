@@ -1,4 +1,4 @@
-"""Transforms that show an entry's last few values together."""
+"""Transforms that show the past: an entry's last few values together, or the last action."""
 
 from functools import reduce
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_specs import Spec
+from rl_specs import Composite, Spec
 
 from ..columns import Columns, Key, assign, lookup, map_leaves
 from ..specs import EnvSpecs
 from ..transform import Inner
-from .entries import Live, at_least, axis, between, limits, map_specs, state_spec_at, with_spec
+from .entries import Live, at_least, axis, between, example, limits, map_specs, state_spec_at, with_spec
 
 
 class Window(Live):
@@ -84,3 +84,31 @@ class MaxPool(Window):
 
     def _merge(self, *frames: Tensor) -> Tensor:
         return reduce(torch.maximum, frames)
+
+
+class LastAction(Live):
+    """Adds the action that led to a state to its observation, as the entry `name`.
+
+    An episode begins with the action nearest to zero. An observation that is no dict is put under `value`.
+    """
+
+    def __init__(self, name: str = "last_action") -> None:
+        super().__init__()
+        self.name = name
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        seen = state_spec_at(specs, "observation")
+        entries = seen if isinstance(seen, Composite) else Composite(value=seen)
+        return with_spec(specs, "observation", entries | {self.name: specs.action}, state=True)
+
+    def reset(self, inner: Inner, rows: Tensor) -> Columns:
+        return self._shown(inner.reset(rows), example(inner.specs.action, len(rows)))
+
+    def step(self, inner: Inner, inputs: Columns, rows: Tensor) -> Columns:
+        return self._shown(inner.step(inputs, rows), inputs["action"])
+
+    def _shown(self, data: Columns, action: Any) -> Columns:
+        seen = data["observation"]
+        return data | {
+            "observation": (seen if isinstance(seen, dict) else {"value": seen}) | {self.name: action}
+        }

@@ -151,11 +151,32 @@ class Stack(Concatenate):
 class Hash(Combine):
     """Writes to `out` an int64 fingerprint of the bytes at `keys`.
 
-    It is the same in every run, and is not cryptographic.
+    It is the same in every run, and is not cryptographic. With `remember`, `decode` gives those entries back.
+    That keeps a copy of every different value that this instance has seen, and is not saved with the env.
     """
 
-    def __init__(self, keys: Sequence[Key] = "observation", out: Key = "hash") -> None:
-        super().__init__(_fingerprint, keys, out)
+    def __init__(
+        self, keys: Sequence[Key] = "observation", out: Key = "hash", *, remember: bool = False
+    ) -> None:
+        super().__init__(self._hash if remember else _fingerprint, keys, out)
+        self._originals: dict[int, list[Tensor]] | None = {} if remember else None
+
+    def _hash(self, *parts: Tensor) -> Tensor:
+        assert self._originals is not None
+        hashes = _fingerprint(*parts)
+        for row, each in enumerate(hashes.tolist()):
+            if each not in self._originals:
+                self._originals[each] = [part[row].detach().clone() for part in parts]
+        return hashes
+
+    def decode(self, hashes: Tensor) -> list[Tensor]:
+        """The tensors at `keys` that gave these `hashes`, each with their shape in front of its own."""
+        if self._originals is None:
+            raise ValueError("Only a Hash that was made with remember=True can decode.")
+        if unseen := set(numbers := hashes.flatten().tolist()) - self._originals.keys():
+            raise ValueError(f"This Hash has seen nothing with the hash {min(unseen)}.")
+        columns = zip(*(self._originals[each] for each in numbers), strict=True)
+        return [torch.stack(column).reshape(*hashes.shape, *column[0].shape) for column in columns]
 
 
 class Defaults(Replayable):

@@ -150,6 +150,28 @@ class Engine(ABC):
             raise ValueError("logits needs at least one prompt.")
         return self.next_logits(self._encode(prompts, room=0))
 
+    def beam_search(self, prompt: Prompt, beams: int = 4, max_new_tokens: int = 256) -> Completions:
+        """The `beams` likeliest completions of `prompt` that a beam search finds, the likeliest first."""
+        if beams < 1 or max_new_tokens < 1:
+            raise ValueError(f"Found {beams=} and {max_new_tokens=}, but both must be at least 1.")
+        (start,) = self._encode([prompt], room=max_new_tokens)
+        growing: list[Draw] = [([], [])]
+        ended: list[Draw] = []
+        for _ in range(max_new_tokens):
+            tables, longer = self.next_logits([start + ids for ids, _ in growing]), []
+            for (ids, log_probs), table in zip(growing, tables, strict=True):
+                scores, tokens = (each.tolist() for each in table.topk(min(2 * beams, len(table))))
+                longer += [([*ids, n], [*log_probs, score]) for n, score in zip(tokens, scores, strict=True)]
+            longer.sort(key=_cost)
+            ended += [each for each in longer[:beams] if self.chat.stopped(each[0])]
+            growing = [each for each in longer if not self.chat.stopped(each[0])][:beams]
+            best = sorted(ended + growing, key=_cost)[:beams]
+            if all(self.chat.stopped(ids) for ids, _ in best):
+                break
+        return Completions(
+            Completion(ids, found, self.chat.decode(ids), not self.chat.stopped(ids)) for ids, found in best
+        )
+
     @abstractmethod
     def load_weights(self, weights: Weights) -> None:
         """Takes every parameter, as `merged_weights(model)` gives them, and forgets cached prefixes."""
@@ -204,3 +226,7 @@ class Engine(ABC):
         if all(isinstance(part, Integral) for part in prompt):
             return list(map(int, prompt))
         return self.chat.prompt(prompt)
+
+
+def _cost(draw: Draw) -> float:
+    return -sum(draw[1])

@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from ..nn import Target, masked
+from .keyed import plain
 from .steps import Keys, Steps, constant
 
 Reduction = Literal["mean", "sum", "none"]
@@ -32,7 +33,7 @@ class Loss(nn.Module):
     """The base of all losses. Call one with a TensorDict of any batch shape, and it returns a `LossOutput`.
 
     It never changes the batch. Each step's loss is multiplied by the batch's `weight`, and is 0 where its
-    `mask` is false.
+    `mask` is false. A network may also be a `TensorDictModule`, such as TorchRL's actors and value operators.
 
     Args:
         keys: Where the entries are in the batch, if not under the usual names.
@@ -45,6 +46,9 @@ class Loss(nn.Module):
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"Unknown reduction {reduction!r}. Choose from 'mean', 'sum' and 'none'.")
         self.keys, self.reduction = keys or Keys(), reduction
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, plain(value))
 
     def update_targets(self, tau: float = 1.0) -> None:
         """Moves each target network a share `tau` of the way to its online network."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..nn import Target
 from .base import ActorCriticLoss, LossOutput, policy, require_gamma
+from .keyed import plain
 from .steps import Steps, constant, map_tensors
 
 Critic = nn.Module | Sequence[nn.Module]
@@ -50,7 +51,7 @@ class ActionCriticLoss(ActorCriticLoss):
     def __init__(self, actor: nn.Module, critic: Critic, *, gamma: float = 0.99, **options: Any) -> None:
         super().__init__(**options)
         self.actor, self.gamma = actor, require_gamma(gamma)
-        self.critic = _Members(critic) if isinstance(critic, Sequence | nn.ModuleList) else critic
+        self.critic = _Members(map(plain, critic)) if isinstance(critic, Sequence | nn.ModuleList) else critic
         if self._has_target:
             self.target_critic = Target(self.critic)
 

@@ -18,6 +18,7 @@ from ..functional import (
 )
 from ..shapes import per_step
 from .base import ActorCriticLoss, LossOutput, policy, require_gamma
+from .keyed import plain
 from .steps import Keys, Steps
 
 
@@ -69,7 +70,7 @@ def with_advantage(
     `critic(observation)` gives the values, without gradients. `gamma` and `lmbda` are those of `gae`, and
     `keys` should be the ones that the loss gets.
     """
-    keys = keys or Keys()
+    keys, critic = keys or Keys(), plain(critic)
     steps = Steps(rollout, keys)
     value = _state_value(critic, steps)
     advantage, target = gae(*_outcomes(steps, critic, value), require_gamma(gamma), lmbda, mask=steps.mask)

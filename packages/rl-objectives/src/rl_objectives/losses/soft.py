@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..functional import quantile_loss
-from ..nn import Categorical, MultiCategorical
+from ..nn import Categorical, MultiCategorical, Target
 from ..nn.composite import sum_heads, weighted_parts
 from ..shapes import align, per_step
 from .base import Loss, LossOutput, policy
@@ -84,11 +84,22 @@ class MaxEntropyLoss(Loss):
 class SACLoss(MaxEntropyLoss, ActionCriticLoss):
     """Soft actor-critic (Haarnoja et al., 2018), for continuous, Gumbel-softmax and composite policies.
 
-    `actor(observation)` returns a distribution with `rsample`.
+    `actor(observation)` returns a distribution with `rsample`. With `value`, this is SAC's first form:
+    `value(observation)` learns the soft value as part of the critic's term, and its target network gives the
+    critics' target.
     """
 
-    def __init__(self, actor: nn.Module, critic: Critic, **options: Any) -> None:
+    def __init__(
+        self, actor: nn.Module, critic: Critic, *, value: nn.Module | None = None, **options: Any
+    ) -> None:
+        if value is not None:
+            if self._per_step or not self._has_target:
+                raise ValueError(f"{type(self).__name__} takes no value network.")
+            self._has_target = False
         super().__init__(actor, critic, **options)
+        self.value = value
+        if self.value is not None:
+            self.target_value = Target(self.value)
 
     def _sample(self, steps: Steps, *, following: bool = False) -> tuple[Any, Any, Tensor]:
         """The policy, an action from it, and its entropy."""
@@ -104,7 +115,20 @@ class SACLoss(MaxEntropyLoss, ActionCriticLoss):
         """What the actor maximises, beside its entropy."""
         return values.min(0).values
 
+    def _critic_term(self, steps: Steps) -> LossOutput:
+        output = super()._critic_term(steps)
+        if self.value is None:
+            return output
+        with torch.no_grad():
+            _, action, entropy = self._sample(steps)
+            target = torch.addcmul(self._target_estimate(self._q_values(steps, action)), self.alpha, entropy)
+        value = per_step("The value network's output", self.value(steps.critic_observation()), steps.shape)
+        return output + self._output(steps, "value_loss", (value - target).square())
+
     def _next_value(self, steps: Steps) -> Tensor:
+        if self.value is not None:
+            output = self.target_value(steps.critic_observation(following=True))
+            return per_step("The value network's output", output, steps.shape)
         _, action, entropy = self._sample(steps, following=True)
         value = self._target_estimate(self._target_values(steps, action))
         return torch.addcmul(value, self.alpha, align(entropy, value))

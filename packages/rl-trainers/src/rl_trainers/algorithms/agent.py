@@ -33,7 +33,7 @@ from ..networks.encoder import ENCODERS, Encoder
 from ..networks.images import IMAGE_SIZES, ImageNetwork
 from ..networks.kinds import Entry, Kind
 from ..networks.policy import Policy
-from ..networks.reading import Reading, require_known
+from ..networks.reading import Reading, privileged_entries, require_known
 from ..networks.trunk import Trunk, memory_width
 from ..optim import distributed
 from .constraint import Lagrangian, is_constrained
@@ -283,16 +283,26 @@ class Agent(Algorithm):
 
     def _read(self, spec: Spec, **options: Any) -> Reading:
         config = self.config
+        keys, hidden = config.observation_keys, getattr(config, "critic_only", ())
+        if config.network_version > 1 and (privileged := privileged_entries(spec, keys)):
+            if self._has_critic_apart:
+                hidden = (*hidden, *privileged)
+            else:
+                keys = tuple(name for name in spec if name not in privileged)  # type: ignore[attr-defined]
         return Reading(
             spec,
-            observation_keys=config.observation_keys,
-            critic_only=getattr(config, "critic_only", ()),
+            observation_keys=keys,
+            critic_only=hidden,
             encode_as=config.encode_as,
             network_version=config.network_version,
             convolve=config.images != "conv" or any((config.channels, config.kernels, config.strides)),
             action_spec=self.task.action_spec,
             **options,
         )
+
+    @property
+    def _has_critic_apart(self) -> bool:
+        return hasattr(self.config, "critic_only")
 
     def _make_curiosity(self) -> Curiosity | None:
         config, spec = self.config, self.task.observation_spec
@@ -324,7 +334,7 @@ class Agent(Algorithm):
             "gru": partial(GRU, hidden=width, layers=layers),
             "transformer": partial(Transformer, hidden=width, layers=layers, context=config.sequence_length),
         }
-        if getattr(config, "critic_only", ()) and self._reading.actor_paths != self._reading.paths:
+        if self._has_critic_apart and self._reading.actor_paths != self._reading.paths:
             encoder, privileged = self.make_encoder(), self._make_encoder(self._reading.entries)
             return Trunk([encoder], memories[config.memory], width, privileged)
         return Trunk([self.make_encoder() for _ in range(copies)], memories[config.memory], width)

@@ -3,5 +3,6 @@
 from ..networks.widths import Joined
 from .member import Member
 from .population import Population
+from .sequential import resized
 
-__all__ = ["Joined", "Member", "Population"]
+__all__ = ["Joined", "Member", "Population", "resized"]

@@ -6,11 +6,21 @@ from functools import cached_property
 
 import torch
 
-from rl_specs import Categorical, MultiCategorical, Spec, Text
+from rl_specs import Categorical, Composite, MultiCategorical, Spec, Text
 
 from ..errors import RunError, unknown
 from .kinds import Entry, Kind, Leaves, entity_lists, extent, fits, is_flags, is_image, kind_of
 from .leaves import Path, by_name, category_counts, leaves
+
+_PRIVILEGED = (("policy", "critic"), ("state", "privileged_state"))
+"""The actor's and the critic's entry in Isaac Lab and in MuJoCo Playground."""
+
+
+def privileged_entries(spec: Spec, observation_keys: Sequence[str] | None) -> tuple[str, ...]:
+    """What a simulator means for critics alone, unless the user has said what to read."""
+    if observation_keys is not None or not isinstance(spec, Composite):
+        return ()
+    return tuple(critic for actor, critic in _PRIVILEGED if actor in spec and critic in spec)
 
 
 class Reading:

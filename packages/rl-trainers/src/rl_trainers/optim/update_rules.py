@@ -1,6 +1,6 @@
-"""How gradients move weights: any optimizer of torch's by name, Lion, and a lean Adam."""
+"""How gradients move weights: any optimizer of torch's by name, Lion, LAMB, and a lean Adam."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..capture.recorder import step_with
 from ..capture.varying import in_python, unrecorded, value_of
 from ..errors import RunError, unknown
 from .distributed import local
+from .other_optimizers import LBFGS, Lamb, Lion, SparseAdam
 
 Moments = dict[str, dict[str, Any]]
 """For each parameter's position, its state under torch's names."""
@@ -18,39 +19,11 @@ Groups = list[tuple[list[Any], Any]]
 """Parameters that have a gradient, and their learning rate."""
 
 
-class Lion(torch.optim.Optimizer):
-    """Chen et al., 2023. It steps by a sign, so it needs a learning rate well below Adam's."""
-
-    def __init__(
-        self,
-        parameters: Iterable[nn.Parameter],
-        lr: float,
-        betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = 0.0,
-    ) -> None:
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"betas is {betas}, but should be two numbers from 0 to below 1")
-        super().__init__(parameters, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            lr, (fast, slow) = group["lr"], group["betas"]
-            for parameter in group["params"]:
-                if not self.state[parameter]:
-                    self.state[parameter]["exp_avg"] = torch.zeros_like(parameter)
-                momentum = self.state[parameter]["exp_avg"]
-                direction = momentum.lerp(parameter.grad, 1 - fast).sign_()
-                parameter.mul_(1 - lr * group["weight_decay"]).sub_(direction, alpha=lr)
-                momentum.lerp_(parameter.grad, 1 - slow)
-
-
-# LBFGS evaluates the loss again by itself, and SparseAdam takes only sparse gradients.
-_BY_NAME: dict[str, Any] = {"lion": Lion} | {
+_BY_NAME: dict[str, Any] = {
     name.lower(): rule
     for name, rule in vars(torch.optim).items()
-    if isinstance(rule, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")
-}
+    if isinstance(rule, type) and name != "Optimizer"
+} | {"lion": Lion, "lamb": Lamb, "lbfgs": LBFGS, "sparseadam": SparseAdam}
 
 
 class TorchRule:

@@ -1,6 +1,8 @@
 """The logging services. Each opens a run, or goes on with the one called `id`, and takes rows."""
 
 import contextvars
+import json
+import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -8,7 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..runs.migrations import stamped
+
 PROJECT, TABLE = "rl", "completions"
+_MLFLOW_STORE = "mlflow.json"
 
 
 @dataclass(frozen=True)
@@ -73,14 +78,16 @@ class WeightsAndBiases:
         options = defaults | {"id": id or secrets.token_hex(6), "resume": "allow"} | options
         self._run = wandb.init(**options)
         self.id = self._run.id
+        # Its own step cannot go back, as ours does when a run resumes from before a crash.
+        self._run.define_metric("*", step_metric="steps")
 
     def log(self, row: Mapping[str, float], step: int) -> None:
-        self._run.log(dict(row), step=step, commit=True)
+        self._run.log({**row, "steps": step}, commit=True)
 
     def log_table(self, columns: list[str], rows: list[list[Any]], step: int) -> None:
         import wandb
 
-        self._run.log({TABLE: wandb.Table(columns=list(columns), data=rows)}, step=step, commit=False)
+        self._run.log({TABLE: wandb.Table(columns=list(columns), data=rows)}, commit=False)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
@@ -90,15 +97,26 @@ class MLflow:
     """Goes through a client, which leaves alone any run that the caller has open."""
 
     def __init__(self, run: Run, id: str | None, options: dict[str, Any]) -> None:
-        from mlflow import MlflowClient
+        from mlflow import MlflowClient, is_tracking_uri_set
         from mlflow.entities import Param
 
         options = {"run_name": run.name} | options
-        self._client = client = MlflowClient(options.pop("tracking_uri", None))
+        # The default store is in the working folder, so the run notes where it was.
+        noted, address = run.path / _MLFLOW_STORE, options.pop("tracking_uri", None)
+        if id and not address and not is_tracking_uri_set() and noted.exists():
+            address = json.loads(noted.read_bytes())["address"]
+        self._client = client = MlflowClient(address)
+        scheme, _, place = client.tracking_uri.partition(":///")
+        if scheme == "sqlite":
+            noted.write_text(json.dumps(stamped({"address": f"sqlite:///{Path(place).absolute()}"})))
         name = options.pop("experiment_name", PROJECT)
         if id:
             self.id = id
             client.update_run(id, "RUNNING")
+            # A parameter cannot be changed there.
+            for key, first in client.get_run(id).data.params.items():
+                if key in run.settings and str(run.settings[key]) != first:
+                    client.set_tag(id, f"resumed.{key}", run.settings[key])
             return
         experiment = client.get_experiment_by_name(name)
         experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
@@ -109,7 +127,9 @@ class MLflow:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        self._client.log_batch(self.id, [Metric(name, value, now, step) for name, value in row.items()])
+        # One name that it refuses would cost the whole row.
+        metrics = [Metric(re.sub(r"[^\w\-. /]", "_", name), value, now, step) for name, value in row.items()]
+        self._client.log_batch(self.id, metrics)
 
     def log_table(self, columns: list[str], rows: list[list[Any]], step: int) -> None:
         # A file for each step: MLflow adds to a table by reading and writing all of it.

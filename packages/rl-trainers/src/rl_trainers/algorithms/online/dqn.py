@@ -82,6 +82,10 @@ class DQN(OffPolicy):
         self.to(config.device)
         self.optimizer = self.make_optimizer([*self.actor_policy.parameters(), *self.loss.parameters()])
 
+    @property
+    def _has_critic_apart(self) -> bool:
+        return bool(getattr(self.config, "critic_only", ()))  # which is refused above
+
     def make_loss(self, network: nn.Module, **options: Any) -> Any:
         return DQNLoss(network, error=self.config.error, **options)
 
