@@ -101,6 +101,7 @@ nav:
           - Post-training: language-models.md
           - Tasks and rewards: language-tasks.md
           - Tools and envs: language-tools.md
+          - Large models: language-sizes.md
           - Coming from TRL: coming-from-trl.md
       - Scale up:
           - Make training fast: capture.md

@@ -115,9 +115,9 @@ def jax(session: nox.Session) -> None:
 @nox.session
 def meltingpot(session: nox.Session) -> None:
     """Melting Pot from its source. Its own build downloads the bots, which substrates do not need."""
-    install(session, "", "test")
+    install(session, "render", "test")
     session.install(
-        "dmlab2d", "chex", "immutabledict", "ml-collections", "networkx", "reactivex", "setuptools"
+        "dmlab2d", "chex", "dm-tree", "immutabledict", "ml-collections", "networkx", "reactivex", "setuptools"
     )
     folder = Path(session.create_tmp())
     source = ["--no-deps", "--no-build-isolation", "--no-binary=:all:", "dm-meltingpot==2.4.1"]

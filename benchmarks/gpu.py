@@ -28,7 +28,8 @@ ROWS = {
 
 
 def test() -> bool:
-    files = sorted(str(path) for path in ROOT.glob("packages/*/tests/**/test_*_cuda.py"))
+    tests = ROOT.glob("packages/*/tests/**/test_*.py")
+    files = sorted(str(path) for path in tests if "mark.cuda" in path.read_text())
     workers = str(min(os.cpu_count() or 1, 12))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda", "-n", workers, *files]
     try:

@@ -78,5 +78,5 @@ class _FrozenProduct(torch.autograd.Function):
             return F.linear(x.float(), weight.float()).to(weight.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.float() @ ctx.saved_tensors[0].float(), None

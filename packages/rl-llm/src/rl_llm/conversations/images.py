@@ -136,7 +136,7 @@ class Images:
     def _grid_positions(self, module: Any, ids: Tensor, options: dict[str, Any]) -> Tensor:
         """Qwen's M-RoPE: an image's tokens have rows and columns, and the text after it moves up."""
         history, real = vars(module).pop("_history", ids), options["attention_mask"]
-        grids = []
+        grids: list[Any] = []
         for row in history.tolist():
             for image_id, run in groupby(row):
                 if image_id < 0:

@@ -77,7 +77,7 @@ def require_no_pictures(row: Row) -> None:
 
 
 def _image_cells(row: Row) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for name in filter(row.find, _IMAGE_COLUMNS):
         value = row.data[name]
         value = _json_in(row, name) if isinstance(value, str) and value.lstrip().startswith("[") else value

@@ -54,7 +54,7 @@ def _source(value: Any, folder: Path) -> Any:
 def _opened(source: Any) -> Any:
     pil, name = require("PIL.Image", "pillow"), source if isinstance(source, Path) else "given"
     try:
-        image = io.BytesIO(source) if isinstance(source, bytes) else source
+        image: Any = io.BytesIO(source) if isinstance(source, bytes) else source
         image = image if hasattr(image, "getpixel") else pil.open(image)
         if image.width * image.height > MOST_PIXELS:
             raise ValueError(f"The image {name} has more than {MOST_PIXELS:,} pixels. Scale it down.")

@@ -40,7 +40,7 @@ def record(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
 def estimate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_policy_arguments(parser)
-    parser.add_argument("--dataset", required=True, help="A file or folder of episodes, a URL, or minari:ID.")
+    parser.add_argument("--dataset", required=True, help="A file, a folder, a URL, minari:ID or d4rl:NAME.")
     parser.add_argument("--dataset-options", metavar="YAML", help="Options of its format.")
     parser.add_argument("--gamma", type=float, help="(default: the run's)")
     parser.add_argument(

@@ -18,7 +18,7 @@ from .dataset_fit import Fit
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
     dataset: Changeable[Annotated[str, Absolute]]
-    """A file or folder of recorded episodes, a URL, or minari:ID."""
+    """A file or folder of recorded episodes, a URL, minari:ID or d4rl:NAME."""
     dataset_options: dict[str, Any] = field(default_factory=dict)
     """Options of its format, such as '{max_steps: 1000}' or '{columns: {action: torque}}'."""
     dataset_from_zero: bool | None = None

@@ -147,7 +147,8 @@ class LanguageAlgorithm(Algorithm):
     def _passes(self, batch: TensorDict) -> Iterator[tuple[TensorDict, float]]:
         """Micro-batches and their weights. Sharded, a rank with fewer goes on with a row that counts 0."""
         parts = self.parts(batch)
-        most, spare = len(parts), batch
+        most = len(parts)
+        spare: Any = batch
         if self._sharded:
             offers = distributed.all_gather((len(parts), batch[parts[0][:1]].cpu() if parts else None))
             most, spare = max(offers, key=lambda offer: offer[0])

@@ -52,7 +52,7 @@ def estimate(config: Any, outline: Any, ranks: int = 1, teacher: Any = None) -> 
     widths, rank = sum(each.in_features + each.out_features for each in linear), config.lora_rank
     named = sum(each.in_features + each.out_features for each in _adapted(config, layers))
     trained, stored = (rank * named, dtype.itemsize) if rank else (total, 4)
-    frozen = total * stored if rank else 0
+    frozen: float = total * stored if rank else 0
     if config.quantize:
         frozen -= sum(map(count, linear)) * (stored - _BYTES[config.quantize])
     copied = (

@@ -15,12 +15,11 @@ from rl_llm.conversations import Images
 
 from ...config.objects import unlabelled
 from ...errors import RunError
-from .config import LanguageConfig
 from .sharding import base_of, is_sharded, own_rows_of, shard
 
 
 class Origin:
-    def __init__(self, config: LanguageConfig, *, scorer: bool) -> None:
+    def __init__(self, config: Any, *, scorer: bool) -> None:
         self._config, self._scorer = config, scorer
         self._source = source = unlabelled(config, "model")
         self.is_object = not isinstance(source, str)

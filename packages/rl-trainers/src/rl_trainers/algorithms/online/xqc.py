@@ -67,7 +67,8 @@ class XQC(SAC):
     def make_mlp(self, in_features: int, out_features: int, **options: Any) -> MLP:
         """Batch norm on the input, and between each linear layer and its activation."""
         network, ensemble = super().make_mlp(in_features, out_features, **options), options.get("ensemble")
-        layers, widths = [_BatchNorm(in_features, ensemble)], iter(self.config.hidden)
+        layers: list[Any] = [_BatchNorm(in_features, ensemble)]
+        widths = iter(self.config.hidden)
         for layer in network.layers:
             is_linear = isinstance(layer, nn.Linear | EnsembleLinear)
             layers += [layer] if is_linear else [_BatchNorm(next(widths), ensemble), layer]
