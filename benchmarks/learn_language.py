@@ -32,8 +32,8 @@ TERSE = {"model": LARGER, "task": "arithmetic", "max_new_tokens": 4, "batch_size
 TAUGHT = {"teacher": LARGER, "task": "arithmetic", "max_new_tokens": 16, "batch_size": 8, "lr": 5e-4}
 # One tile of 256 pixels, which a CPU can afford.
 TILE = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
-SEEING = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "image_options": TILE, "reward": "number"}
-SEEING |= {"max_new_tokens": 4, "batch_size": 8, "lr": 5e-4}
+VLM = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "image_options": TILE, "batch_size": 8, "lr": 5e-4}
+SEEING = VLM | {"reward": "number", "max_new_tokens": 4}
 
 
 def wrong_sum(prompt: Any, generator: random.Random) -> str:
@@ -129,7 +129,9 @@ ROWS = {
     "sft-360m-8bit": Row("sft", 8, TERSE | {"quantize": "8bit"}, 0.2, bare_answer),
     "sft-360m-4bit": Row("sft", 8, TERSE | {"quantize": "4bit"}, 0.2, bare_answer),
     "sft-images": Row("sft", 20, SEEING, 0.1),
-    "dpo-images": Row("dpo", 20, SEEING, 0.1),
+    # dpo lowers the chance of both digits, and the model turns to words. So its measure is the pairs.
+    "dpo-images": Row("dpo", 20, VLM, 0.2),
+    "orpo-images": Row("dpo", 20, SEEING | {"loss": "orpo"}, 0.1),
     "grpo-images": Row("grpo", 20, SEEING | {"samples": 6}, 0.1),
 }
 
@@ -138,7 +140,8 @@ def write_examples(row: Row, out: Path) -> dict[str, str]:
     """The settings that name the row's files. Both sides of the split are the task's own."""
     if "image_options" in row.settings:
         files = circles(out)
-        return files | ({"dataset": files["task"]} if row.algorithm == "dpo" else {})
+        files |= {"dataset": files["task"]} if row.algorithm == "dpo" else {}
+        return {name: file for name, file in files.items() if name != "task" or "reward" in row.settings}
     if row.examples is None:
         return {}
     task, generator = make_task("arithmetic"), random.Random(0)

@@ -79,7 +79,7 @@ def test_a_column_that_cannot_be_used_is_refused_unless_it_is_waived(extra):
 def test_media_and_margins_are_refused_but_a_containers_image_is_no_picture():
     with pytest.raises(ValueError, match="'image', but the model reads text"):
         shown({"messages": turns([{"type": "image"}], "A")}, "alternating")
-    with pytest.raises(ValueError, match="column 'image'"):
+    with pytest.raises(ValueError, match=r"row 1: Cannot read the image .*cat\.jpg"):
         read_prompts([{"prompt": "Q", "image": "cat.jpg"}])
     with pytest.raises(ValueError, match="column 'margin'"):
         read_preferences([{"prompt": "Q", "chosen": "A", "rejected": "B", "margin": 2}], small_chat())

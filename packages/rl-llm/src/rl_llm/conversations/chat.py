@@ -168,7 +168,10 @@ class Chat:
         parts = [(each["role"], part) for each in messages for part in media_of(each)]
         for role, part in parts:
             if self.images is None or part["type"] != "image":
-                raise ValueError(f"Found a part of type {part['type']!r}, but the model reads text.")
+                raise ValueError(
+                    f"Found a part of type {part['type']!r}, but the model reads text. "
+                    "If it comes from a column, leave that out with columns, as in {image: null}."
+                )
             if role == "assistant":
                 raise ValueError("Found an image in a reply, but the model writes text.")
         return [Picture.of(part.get("image")) for _, part in parts]

@@ -163,7 +163,11 @@ def _repeats(conversation: list[Message], prompt: list[Message]) -> bool:
 def _encoded(row: Row, chat: Chat, messages: list[Message], start: int, plain: bool = False) -> Encoded:
     context = context_in(row)
     own = chat._for_row(text=plain, variables=context.variables)
-    return own.encode(with_pictures(row, messages), context.tools, start=start, keep_reasoning=True)
+    if own.images is None:
+        require_no_pictures(row, "the model reads text")
+    else:
+        messages = with_pictures(row, messages)
+    return own.encode(messages, context.tools, start=start, keep_reasoning=True)
 
 
 def _is_raw(row: Row) -> bool:

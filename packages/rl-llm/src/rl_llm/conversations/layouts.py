@@ -71,9 +71,9 @@ def with_pictures(row: Row, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def require_no_pictures(row: Row) -> None:
+def require_no_pictures(row: Row, reason: str = "an image needs a prompt or messages to stand in") -> None:
     if _image_cells(row):
-        raise unusable(str(row.find(*_IMAGE_COLUMNS)), "an image needs a prompt or messages to stand in")
+        raise unusable(str(row.find(*_IMAGE_COLUMNS)), reason)
 
 
 def _image_cells(row: Row) -> list[Any]:

@@ -32,6 +32,10 @@ class Picture:
         digest = hashlib.blake2b(repr(image.size).encode() + image.tobytes(), digest_size=7).digest()
         return cls(-1 - int.from_bytes(digest), image.size, source)
 
+    def __str__(self) -> str:
+        width, height = self.size
+        return f"image {self.source.name if isinstance(self.source, Path) else f'of {width}x{height}'}"
+
     def open(self) -> Any:
         """As a PIL image in RGB."""
         return _opened(self.source)
@@ -59,6 +63,8 @@ def _opened(source: Any) -> Any:
         if image.width * image.height > MOST_PIXELS:
             raise ValueError(f"The image {name} has more than {MOST_PIXELS:,} pixels. Scale it down.")
         image = require("PIL.ImageOps").exif_transpose(image).convert("RGBA")
+    except pil.UnidentifiedImageError:
+        raise ValueError(f"Cannot read the image {name}: it is in no format that Pillow knows.") from None
     except (OSError, pil.DecompressionBombError) as error:
         raise ValueError(
             f"Cannot read the image {name}: {getattr(error, 'strerror', None) or error}."

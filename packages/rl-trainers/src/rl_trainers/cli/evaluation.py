@@ -43,8 +43,7 @@ def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     mean, deviation, cut = found["eval_return"], found["eval_return_std"], found.get("eval_cut", 0)
     tracked = {name.removeprefix("eval/"): value for name, value in found.items() if name.startswith("eval/")}
     filmed = {"video_return": studio.film(options.video, options.seed)} if studio else {}
-    played = player.evaluated if options.replies else []
-    replies = [{"messages": each.messages, "reward": each.reward} for each in played]
+    replies = player.replies() if options.replies else []
     if options.json:
         more = filmed | ({"replies": replies} if replies else {})
         scores = {"mean_return": mean, "std_return": deviation, "returns": returns, "cut": cut}

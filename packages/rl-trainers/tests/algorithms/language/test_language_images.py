@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import statistics
 
 import pytest
@@ -200,6 +201,16 @@ def test_an_image_that_cannot_be_used_is_named(tmp_path, row, settings, cause):
     row = {"prompt": "colour", "completion": "blue", "image": Image.new("RGB", (16, 16))} | row
     with pytest.raises(RunError, match=cause):
         Trainer.create("sft", dataset=[row], out=tmp_path / "run", **saved(llava, tmp_path) | settings)
+
+
+def test_replies_and_logged_prompts_name_their_images(tmp_path, capsys):
+    task = {"task": pictures(tmp_path), "reward": "exact", "max_new_tokens": 2, **saved(llava, tmp_path)}
+    run = rl_trainers.train("grpo", steps=1, out=tmp_path / "run", quiet=True, **task).path
+    capsys.readouterr()
+    assert rl_trainers.main(["eval", str(run), "--replies", "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out)["replies"][0]["messages"][0]["content"]
+    logged_prompt = json.loads((run / "completions.jsonl").read_text().splitlines()[0])["prompt"]
+    assert all(re.fullmatch(r"\[image \w+-\d+\.png\]colour.*", each) for each in (shown, logged_prompt))
 
 
 def test_a_text_model_refuses_images(tmp_path):

@@ -30,17 +30,12 @@ def count(module: nn.Module) -> int:
 
 def cache_bytes(model: Any, dtype: torch.dtype) -> int:
     """Of the keys and values of one token."""
-    config = model.config.get_text_config()
-    if not (heads := getattr(config, "num_attention_heads", 0)):
-        return 0
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return (
-        2
-        * len(layers_of(model))
-        * (getattr(config, "num_key_value_heads", None) or heads)
-        * width
-        * dtype.itemsize
-    )
+    total = 0
+    for layer in model.config.get_text_config().per_layer_config:
+        if heads := getattr(layer, "num_attention_heads", 0):
+            width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+            total += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * width
+    return total * dtype.itemsize
 
 
 def estimate(config: Any, outline: Any, ranks: int = 1, teacher: Any = None) -> dict[str, float]:

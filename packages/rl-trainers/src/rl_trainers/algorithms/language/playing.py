@@ -14,6 +14,7 @@ from rl_llm.tasks import Episode, Prompt, Task, TaskConfig, make_task, play
 from ...config.objects import unlabelled
 from ...errors import RunError, explained
 from .learner import LanguageAlgorithm
+from .reports import with_images_named
 from .sharding import in_step
 
 
@@ -99,6 +100,13 @@ class Player:
         config = self._learner.config
         epoch = self.step * config.batch_size / len(task.train)
         return TrainerState(epoch=epoch, global_step=self.step, max_steps=config.steps)
+
+    def replies(self) -> list[dict[str, Any]]:
+        """The conversations of the last evaluation."""
+        return [
+            {"messages": list(map(with_images_named, each.messages)), "reward": each.reward}
+            for each in self.evaluated
+        ]
 
     def evaluate(self, model: Any, episodes: int, seed: int, temperature: float) -> list[float]:
         """The rewards of the first `episodes` held-out prompts, less those that have none."""

@@ -33,6 +33,13 @@ def as_row(episode: Episode) -> dict[str, Any]:
     return row | {f"extra/{name}": value for name, value in episode.notes.items()}
 
 
+def with_images_named(message: Message) -> Message:
+    """For people to read: an image stands as its file's name, or as its size."""
+    if isinstance(parts := message["content"], str) or all(each["type"] == "text" for each in parts):
+        return message
+    return message | {"content": "".join(each.get("text") or f"[{each.get('image', '')}]" for each in parts)}
+
+
 def _named(episode: Episode) -> dict[str, Any]:
     return {f"reward/{name}": value for name, value in episode.rewards.items()}
 
@@ -40,7 +47,7 @@ def _named(episode: Episode) -> dict[str, Any]:
 def _transcript(messages: Sequence[Message]) -> str:
     """A lone message is just its text."""
     texts = []
-    for message in messages:
+    for message in map(with_images_named, messages):
         thought = [f"(reasoning: {message['reasoning_content']})"] if "reasoning_content" in message else []
         calls = [
             json.dumps(c["function"], ensure_ascii=False, default=str) for c in message.get("tool_calls", ())
