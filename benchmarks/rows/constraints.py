@@ -4,10 +4,13 @@ Each step above the speed costs 1. The score is minus the mean cost of an episod
 training, with exploration: that is what the limit is on.
 """
 
+import csv
 import statistics
 from pathlib import Path
 
 import gymnasium
+
+import rl_trainers
 
 from . import Row
 
@@ -21,11 +24,6 @@ class SpeedLimit(gymnasium.Wrapper):
 
 
 def spared_cost(row: Row, seed: int, folder: Path) -> float:
-
-    import csv
-
-    import rl_trainers
-
     settings = {"env": row.env, "wrappers": [SpeedLimit], "track": {"cost": "sum"}, **row.settings}
     rl_trainers.train(row.algorithm, steps=row.steps, seed=seed, out=folder, quiet=True, **settings)
     with (folder / "metrics.csv").open() as file:

@@ -8,6 +8,8 @@ ROWS = [
     *(Row(name, "CartPole-v1", 100_000, 475) for name in ("ppo", "a2c", "dqn", "c51", "qr-dqn", "rainbow")),
     *(Row(name, "CartPole-v1", 200_000, 475) for name in ("reinforce", "impala")),
     *(Row(name, "Pendulum-v1", 20_000, -200) for name in ("sac", "ddpg", "td3", "crossq", "tqc")),
+    Row("pqn", "CartPole-v1", 100_000, 475, first_seed=101),
+    Row("xqc", "Pendulum-v1", 20_000, -200, first_seed=101),
     Row("redq", "Pendulum-v1", 8_000, -200),
     Row("ppo", "Hopper-v5", 1_000_000, 2000),
     Row("sac", "HalfCheetah-v5", 100_000, 1500, _SMALL_SAC, "small", seeds=1),

@@ -75,7 +75,7 @@ class VLLMEngine(Engine):
         else:
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
         if self._vllm.__version__.startswith("0.32.") and not self._has_workers:
-            self._llm.apply_model(_repack_experts)
+            self._llm.apply_model(_repack)
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds states of the old weights.")
 
@@ -135,9 +135,11 @@ def requests(count: int, sampling: Sampling) -> list[dict[str, Any]]:
     return [settings | {"seed": seed} for seed in sampling._seeds(count)]
 
 
-def _repack_experts(model: Any) -> None:
-    """On a CPU, vLLM 0.32 packs experts for its kernel when it starts, and forgets to when it reloads."""
+def _repack(model: Any) -> None:
+    """On a CPU, vLLM 0.32 packs weights for its kernels. A reload misses experts and a tied output layer."""
     for layer in model.modules():
+        if type(layer).__name__ == "ParallelLMHead" and hasattr(layer, "cpu_linear"):
+            layer.quant_method.process_weights_after_loading(layer)
         kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
         if kernel and hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
             kernel.fused_experts.process_weights_after_loading(layer)

@@ -38,7 +38,7 @@ def constant(completion):
 
 
 class ColourTask:
-    def __init__(self, folder):
+    def __init__(self, folder, tied=True):
         self.folder, self.model = folder, str(folder / "model")
         words = ["<end>", "<unk>", "?", *FILLERS, *COLOURS, *OTHER]
         splitter = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
@@ -48,7 +48,7 @@ class ColourTask:
         )
         tokenizer.save_pretrained(self.model)
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-        others = {"max_position_embeddings": 32, "tie_word_embeddings": True, "initializer_range": 0.08}
+        others = {"max_position_embeddings": 32, "tie_word_embeddings": tied, "initializer_range": 0.08}
         torch.manual_seed(0)
         config = LlamaConfig(vocab_size=len(words), eos_token_id=0, **sizes, **others)
         LlamaForCausalLM(config).save_pretrained(self.model)

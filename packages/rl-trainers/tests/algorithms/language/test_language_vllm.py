@@ -41,7 +41,7 @@ def require_learning(run):
 
 @pytest.mark.timeout(1200)
 def test_a_server_follows_one_learner_by_its_adapter_and_two_sharded_ones_by_their_weights(tmp_path):
-    task = ColourTask(tmp_path)
+    task = ColourTask(tmp_path, tied=False)  # A server on a CPU keeps its old copy of a tied output layer.
     with served(task.model, "--dtype=float32", "--enable-lora") as url:
         require_learning(task.train("grpo", tmp_path / "one", steps=25, servers=[url]).path)
         assert max(logged(tmp_path / "one", "log_prob_gap")) < 0.01
@@ -55,7 +55,9 @@ def test_a_server_follows_one_learner_by_its_adapter_and_two_sharded_ones_by_the
 @pytest.mark.timeout(1200)
 def test_each_process_of_torchrun_has_an_engine_of_its_own(tmp_path):
     flags = {"engine": "vllm", "engine_options": "{enforce_eager: true}", "shard": "true"}
-    require_learning(under_torchrun(ColourTask(tmp_path), tmp_path / "run", **flags))
+    run = under_torchrun(ColourTask(tmp_path), tmp_path / "run", lora_rank=0, **flags)
+    require_learning(run)
+    assert max(logged(run, "log_prob_gap")) < 0.01
 
 
 def under_torchrun(task, out, **changes):
