@@ -4,9 +4,9 @@
 
 A run loads, takes two steps of sft, saves a checkpoint and writes its model. On a CPU the model is
 SmolLM2-360M-Instruct, a row has 128 tokens, and the figure is the growth of the resident memory that is no
-file's, sampled every 10 ms (Linux). On a GPU the model has random weights in the shape of Llama 3 8B, a row
-has 1,024 tokens, and the figure is the most that torch allocated.
-A word selects the rows whose name holds it.
+file's, sampled every 10 ms (Linux). glibc is told to give freed tensors back, which by default it does late.
+On a GPU the model has random weights in the shape of Llama 3 8B, a row has 1,024 tokens, and the figure is
+the most that torch allocated. A word selects the rows whose name holds it.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import threading
 import time
 from pathlib import Path
 
+ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
 FULL, CHECKPOINTED = {"lora_rank": 0}, {"gradient_checkpointing": True}
 ROWS = {
     "cpu": {
@@ -71,6 +72,7 @@ def one_process(settings: dict) -> None:
 
     import rl_trainers
     from rl_trainers.algorithms.language import memory, sft  # noqa: F401
+    from rl_trainers.optim import distributed
 
     start = peak = anonymous_bytes()
 
@@ -87,7 +89,9 @@ def one_process(settings: dict) -> None:
     trainer = rl_trainers.train("sft", dataset=rows, steps=2, batch_size=ranks, quiet=True, **settings)
     used = peak - start if settings["device"] == "cpu" else torch.cuda.max_memory_allocated()
     expected = sum(memory.estimate(trainer.config, trainer.algorithm.origin.outline, ranks).values())
-    Path(settings["out"], f"peak-{os.environ.get('RANK', 0)}").write_text(json.dumps([used, expected]))
+    weights = sum(distributed.local(each).nbytes for each in trainer.algorithm.model.parameters())
+    found = json.dumps([used, expected, weights])
+    Path(settings["out"], f"peak-{os.environ.get('RANK', 0)}").write_text(found)
 
 
 def main() -> None:
@@ -102,7 +106,7 @@ def main() -> None:
     tokens = {"micro_batch_tokens": 128 if options.device == "cpu" else 1024}
     with tempfile.TemporaryDirectory() as shared:
         model = "HuggingFaceTB/SmolLM2-360M-Instruct" if options.device == "cpu" else random_8b(Path(shared))
-        print("| Run | Peak GB of each process | Estimate |\n| --- | --- | --- |")
+        print("| Run | Weights in a process, GB | Peak of each process | Estimate |\n" + "| --- " * 4 + "|")
         for name, (ranks, own) in ROWS[options.device].items():
             if options.words and not any(word in name for word in options.words):
                 continue
@@ -115,10 +119,10 @@ def main() -> None:
                     f"--nproc-per-node={ranks}",
                 ]
                 command = [sys.executable, *torchrun * (ranks > 1), __file__, "--process", settings]
-                subprocess.run(command, check=True, env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+                subprocess.run(command, check=True, env=os.environ | ENVIRONMENT)
                 found = [json.loads(each.read_text()) for each in sorted(Path(out).glob("peak-*"))]
-            peaks = ", ".join(f"{used / 1e9:.2f}" for used, _ in found)
-            print(f"| {name} | {peaks} | {found[0][1] / 1e9:.2f} |", flush=True)
+            peaks = ", ".join(f"{used / 1e9:.2f}" for used, *_ in found)
+            print(f"| {name} | {found[0][2] / 1e9:.2f} | {peaks} | {found[0][1] / 1e9:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ def resumed(home, tmp_path, caplog):
     def run(name, **options):
         path = train(tmp_path / "my run", name, logger_options={name: options}).path
         Trainer.load(path, steps=128).run(quiet=True)
-        assert "logger" not in caplog.text.replace(__name__, "")
+        assert not [each for each in caplog.records if each.name.startswith("rl_trainers.reporting")]
         assert [step for step, _ in logged(path)] == [32, 64, 96, 128]
         return path, json.loads((path / "loggers.json").read_text())[name]
 
@@ -244,7 +244,7 @@ def test_a_real_service_stores_completions_as_text(home, tmp_path, caplog, name)
         {"steps": 1, "batch_size": 1, "samples": 2},
     )
     run = ColourTask(tmp_path).train("grpo", tmp_path / "run", task=rows, loggers=[name], **sizes).path
-    assert "logger" not in caplog.text.replace(__name__, "")
+    assert not [each for each in caplog.records if each.name.startswith("rl_trainers.reporting")]
     id = json.loads((run / "loggers.json").read_text())[name]
     if name == "tensorboard":
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
