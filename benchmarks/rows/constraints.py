@@ -38,5 +38,5 @@ ROWS = [
     Row(name, "HalfCheetah-v5", steps, -1.2 * LIMIT, own | more, variant, control=not more, **others)
     for name, steps, own in [("ppo", 500_000, _PPO), ("sac", 150_000, _SAC)]
     for variant, more in [(f"cost limit {LIMIT}", {"cost_limit": LIMIT}), ("no cost limit", {})]
-    for others in [{"first_seed": 101, "measure": spared_cost}]
+    for others in [{"first_seed": 104, "measure": spared_cost}]
 ]

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from tensordict import TensorDictBase
 
+from .adapters.info import field
 from .columns import leaves, to_array
 from .errors import EnvError, unknown
 
@@ -136,19 +137,11 @@ class Tracker:
 
     def _number(self, info: Mapping, name: str) -> float:
         """NaN if it is absent. Where each agent has an info, the mean over those that give it."""
-        if (value := _entry(info, name)) is not None:
+        if (value := field(info, name)) is not None:
             return _as_float(value, name)
         owns = [own for own in info.values() if isinstance(own, Mapping)] if self._several else []
-        given = [_as_float(value, name) for own in owns if (value := _entry(own, name)) is not None]
+        given = [_as_float(value, name) for own in owns if (value := field(own, name)) is not None]
         return sum(given) / len(given) if given else math.nan
-
-
-def _entry(info: Mapping, name: str) -> Any:
-    """A dot may reach into a nested dict."""
-    if name in info:
-        return info[name]
-    outer, dot, rest = name.partition(".")
-    return _entry(info[outer], rest) if dot and isinstance(info.get(outer), Mapping) else None
 
 
 def _as_float(value: Any, name: str) -> float:

@@ -19,8 +19,8 @@ from .gymnasium_state import load_physics, save_physics
 from .spaces import spec_of
 
 _MAP = "WORLD.RGB"
-_PERMITTED = ("COLLECTIVE_REWARD", "HUNGER", "INVENTORY", "MY_OFFER", "OFFERS", "READY_TO_SHOOT", "RGB")
-_PERMITTED += ("STAMINA", "VOTING")  # type: ignore[assignment]
+_PERMITTED = ["COLLECTIVE_REWARD", "HUNGER", "INVENTORY", "MY_OFFER", "OFFERS", "READY_TO_SHOOT", "RGB"]
+_PERMITTED += ["STAMINA", "VOTING"]
 
 
 def space_of(spec: Any) -> spaces.Space:

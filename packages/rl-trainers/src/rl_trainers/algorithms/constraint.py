@@ -18,7 +18,7 @@ from ..core.algorithm import Metrics
 from ..data.episodes import EpisodeSum
 from ..optim import distributed
 
-_EPISODES_AVERAGED = 10
+_EPISODES_AVERAGED, _STEPS_FOR_AN_EPISODE = 10, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +81,11 @@ class Lagrangian(nn.Module):
         before = self._error()
         self.recent_cost.lerp_(mean, (ended / _EPISODES_AVERAGED).clamp(max=1))
         error, (proportional, integral, derivative) = self._error(), self._config.cost_gains
-        self.integral.add_(integral * error * ended.clamp(max=_EPISODES_AVERAGED)).clamp_(min=0)
+        # A policy changes with steps, so few long episodes must not slow the controller down.
+        elapsed = ended.clamp(min=done.numel() / _STEPS_FOR_AN_EPISODE).clamp(max=_EPISODES_AVERAGED)
+        self.integral.add_(integral * error * elapsed).clamp_(min=0)
         weight = proportional * error + self.integral + derivative * (error - before).clamp(min=0)
-        self.multiplier.copy_(torch.where(ended > 0, weight.clamp(min=0), self.multiplier))
+        self.multiplier.copy_(weight.clamp(min=0))
         distributed.broadcast([self.multiplier])
 
     def _error(self) -> Tensor:
