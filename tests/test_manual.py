@@ -113,6 +113,7 @@ def test_the_commands_of_a_page_have_valid_flags_and_settings(page, readers_fold
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda *given: accept(parse(*given)))
     monkeypatch.setattr(Trainer, "__init__", accept)
     monkeypatch.setattr(Population, "__init__", accept)
+    monkeypatch.setattr("rl_trainers.algorithms.language.memory.require_memory", accept)
     for words in commands_of(page):
         with pytest.raises(Accepted):
             pytest.fail(f"rl {shlex.join(words)} gave {main(words)}: {capsys.readouterr().err}")

@@ -12,7 +12,7 @@ from rl_trainers.config import settings
 from rl_trainers.config.schedules import _AT_START, _COUNTS
 
 # Switching one of these on needs another env, or switches other settings off.
-LEFT_OFF = ("hindsight", "kl_target", "max_alpha", "target_score", "min_delta")
+LEFT_OFF = ("hindsight", "kl_target", "max_alpha", "target_score", "min_delta", "cost_limit")
 
 
 def schedulable(trainer):

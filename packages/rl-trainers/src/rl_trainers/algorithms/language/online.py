@@ -125,7 +125,7 @@ class OnlineConfig(GenerationConfig):
     epochs: Changeable[Size] = 1
     """Passes over each batch."""
     minibatches: Changeable[Size] = 1
-    """Gradient steps in each pass."""
+    """Gradient steps in each pass; at most one is taken for each episode."""
 
 
 class Online(LanguageAlgorithm):
@@ -169,9 +169,10 @@ class Online(LanguageAlgorithm):
         }
         means |= {name: torch.tensor(value) for name, value in self.reported.items()}
         groups = torch.arange(len(rows)).view(batch.shape)
+        steps = min(config.minibatches, config.batch_size * config.samples)
         for _ in range(config.epochs):
             # Whole groups stay together where they can, so that they share their prompt.
-            for chosen in groups[torch.randperm(len(groups))].flatten().tensor_split(config.minibatches):
+            for chosen in groups[torch.randperm(len(groups))].flatten().tensor_split(steps):
                 yield self.learn(rows[chosen]) | means
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
