@@ -16,3 +16,8 @@ def test_all_turns_of_a_group_meet_on_one_copy_and_groups_are_shared_evenly(prom
     groups = random.choices(range(len(prompts)), k=12)
     later = route([prompts[group] + random.choices(range(4), k=3) for group in groups])
     assert all(home[groups[index]] == copy for copy, share in enumerate(later) for index in share)
+
+
+def test_prompts_that_come_one_by_one_are_shared_too():
+    route = Router(3)
+    assert [route([[token]]).index([0]) for token in range(6)] == [0, 1, 2, 0, 1, 2]

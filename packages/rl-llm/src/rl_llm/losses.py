@@ -206,6 +206,12 @@ def sft_loss(
     return LossOutput(loss, metrics)
 
 
+def log_ratios(log_probs: Tensor, reference_log_probs: Tensor, mask: Tensor) -> Tensor:
+    """How much likelier each sequence is than at the reference."""
+    new, reference = select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
+    return (new - reference).sum(-1)
+
+
 def minor_sft_loss(
     log_probs: Tensor,
     reference_log_probs: Tensor,
@@ -219,8 +225,7 @@ def minor_sft_loss(
     `log_probs`, `reference_log_probs` and `mask` are `[sequence, token]`. The larger `beta`, the sooner it
     fades. `normalizer` is by default the number of sequences.
     """
-    new, reference = select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
-    present = mask.any(-1)
-    per_sequence = torch.where(present, -F.logsigmoid(beta * (new - reference).sum(-1)), 0.0)
+    ratios, present = log_ratios(log_probs, reference_log_probs, mask), mask.any(-1)
+    per_sequence = torch.where(present, -F.logsigmoid(beta * ratios), 0.0)
     loss = normalized(per_sequence.sum(), present.sum() if normalizer is None else normalizer)
     return LossOutput(loss, {"sft_loss": loss.detach()})

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_objectives.losses import LossOutput
 
-from .losses import normalized, select
+from .losses import log_ratios, normalized, select
 
 
 def preference_loss(
@@ -47,7 +47,7 @@ def dpo_loss(
     the number of pairs.
     """
     _require_pairs(mask)
-    scores = beta * _log_ratios(log_probs, reference_log_probs, mask)
+    scores = beta * log_ratios(log_probs, reference_log_probs, mask)
     return preference_loss(scores, label_smoothing=label_smoothing, normalizer=normalizer)
 
 
@@ -64,7 +64,7 @@ def ipo_loss(
     `log_probs`, `reference_log_probs`, `mask` and `normalizer` are as in `dpo_loss`.
     """
     _require_pairs(mask)
-    chosen, rejected = (_log_ratios(log_probs, reference_log_probs, mask) / _lengths(mask)).unbind(1)
+    chosen, rejected = (log_ratios(log_probs, reference_log_probs, mask) / _lengths(mask)).unbind(1)
     return _output((chosen - rejected - 1 / (2 * beta)).square(), chosen - rejected, normalizer)
 
 
@@ -115,7 +115,7 @@ def kto_loss(
     `kl` is the divergence from the reference, taken as a constant. `beta` scales the log-ratios, and
     `desirable_weight` and `undesirable_weight` the two kinds. `normalizer` is by default their number.
     """
-    gain = beta * (_log_ratios(log_probs, reference_log_probs, mask) - kl)
+    gain = beta * (log_ratios(log_probs, reference_log_probs, mask) - kl)
     margin = torch.where(desirable, gain, -gain)
     weights = torch.where(desirable, desirable_weight, undesirable_weight)
     return _output(weights * torch.sigmoid(-margin), margin, normalizer)
@@ -133,11 +133,6 @@ def _lengths(mask: Tensor) -> Tensor:
 def _means(log_probs: Tensor, mask: Tensor) -> Tensor:
     _require_pairs(mask)
     return select(mask, log_probs=log_probs)[0].sum(-1) / _lengths(mask)
-
-
-def _log_ratios(log_probs: Tensor, reference_log_probs: Tensor, mask: Tensor) -> Tensor:
-    new, reference = select(mask, log_probs=log_probs, reference_log_probs=reference_log_probs.detach())
-    return (new - reference).sum(-1)
 
 
 def _logistic(margin: Tensor, label_smoothing: float) -> Tensor:

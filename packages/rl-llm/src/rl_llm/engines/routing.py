@@ -7,13 +7,13 @@ _REMEMBERED = 10_000
 
 
 class Router:
-    """A prompt goes where its start has been computed, and a new one to the copy with the least to do.
+    """A prompt goes where its start has been computed, and a new one to the copy that has had the fewest.
 
     So the samples of a group, and all the later turns of their episodes, meet in one prefix cache.
     """
 
     def __init__(self, copies: int) -> None:
-        self._copies = copies
+        self._copies, self._loads = copies, [0] * copies
         self._known: list[tuple[tuple[int, ...], int]] = []
         """First prompts, in order, each with its copy."""
 
@@ -26,11 +26,12 @@ class Router:
             place = bisect_right(self._known, (prompt, self._copies))
             start, copy = self._known[place - 1] if place else ((), 0)
             if not start or prompt[: len(start)] != start:
-                copy = min(range(self._copies), key=lambda each: len(shares[each]))
+                copy = min(range(self._copies), key=self._loads.__getitem__)
                 insort(self._known, (prompt, copy))
             shares[copy].append(index)
+            self._loads[copy] += 1
         return shares
 
     def forget(self) -> None:
         """New weights empty the caches."""
-        self._known.clear()
+        self._known, self._loads = [], [0] * self._copies

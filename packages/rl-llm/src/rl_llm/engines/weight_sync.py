@@ -25,7 +25,7 @@ def save_weights(weights: Weights, folder: str | os.PathLike, *, file_bytes: int
     Path(folder).mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
     waiting: dict[str, Tensor] = {}
-    total = 0
+    total = written = 0
 
     def write(name: str) -> None:
         save_file(waiting, Path(folder, name), {"format": "pt"})
@@ -33,8 +33,9 @@ def save_weights(weights: Weights, folder: str | os.PathLike, *, file_bytes: int
         waiting.clear()
 
     for name, weight in weights:
-        if waiting and sum(each.nbytes for each in waiting.values()) + weight.nbytes > file_bytes:
+        if waiting and total - written + weight.nbytes > file_bytes:
             write(f"model-{len(files):05}.safetensors")
+            written = total
         waiting[name], total = weight.to("cpu", copy=True).contiguous(), total + weight.nbytes
     if not files:
         write("model.safetensors")

@@ -14,7 +14,7 @@ from ...config.objects import unlabelled
 from ...core.limits import memory
 from ...errors import RunError, explained
 from ...optim import distributed
-from .origin import Origin
+from .origin import computing_dtype
 from .sharding import layers_of
 
 _MOMENTS = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "muon": 1}
@@ -40,9 +40,8 @@ def cache_bytes(model: Any, dtype: torch.dtype) -> int:
 
 def estimate(config: Any, outline: Any, ranks: int = 1, teacher: Any = None) -> dict[str, float]:
     """The bytes of each part, for one of `ranks` processes. `outline` and `teacher` need no weights."""
-    origin = Origin(config, scorer=False)
-    origin.outline = outline
-    dtype, layers, total = origin.dtype, layers_of(outline), count(outline)
+    dtype = computing_dtype(config, outline, adapted=config.lora_rank > 0)
+    layers, total = layers_of(outline), count(outline)
     linear = [each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear)]
     widths, rank = sum(each.in_features + each.out_features for each in linear), config.lora_rank
     named = sum(each.in_features + each.out_features for each in _adapted(config, layers))

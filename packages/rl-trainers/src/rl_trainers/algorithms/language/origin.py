@@ -18,6 +18,13 @@ from ...errors import RunError
 from .sharding import base_of, is_sharded, own_rows_of, shard
 
 
+def computing_dtype(config: Any, outline: Any, *, adapted: bool) -> torch.dtype:
+    """What the model computes in, and what its frozen weights are kept in."""
+    if config.precision != "auto":
+        return getattr(torch, config.precision)
+    return outline.dtype if adapted or config.device != "cpu" else torch.float32
+
+
 class Origin:
     def __init__(self, config: Any, *, scorer: bool) -> None:
         self._config, self._scorer = config, scorer
@@ -44,11 +51,7 @@ class Origin:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What the model computes in, and what its frozen weights are kept in."""
-        config = self._config
-        if config.precision != "auto":
-            return getattr(torch, config.precision)
-        return self.outline.dtype if self.adapted or config.device != "cpu" else torch.float32
+        return computing_dtype(self._config, self.outline, adapted=self.adapted)
 
     def tokenizer(self) -> Any:
         given = unlabelled(self._config, "tokenizer")
