@@ -99,6 +99,13 @@ def processes(session: nox.Session) -> None:
 
 
 @nox.session
+def nodes(session: nox.Session) -> None:
+    """Ray and torchrun over two network namespaces, with a node lost. Needs iproute2 and procps."""
+    install(session, "ray", "test")
+    heavy_on_loopback(session, "--timeout 900 tests/test_nodes.py")
+
+
+@nox.session
 def simulators(session: nox.Session) -> None:
     """ALE, EnvPool and dm_control. Needs Debian's libqt5gui5 and libosmesa6, or their like."""
     install(session, f"{TESTED},envpool,dm-control", "test", "fixtures")
