@@ -125,6 +125,14 @@ def with_values(config: Any, **values: Any) -> Any:
     return changed
 
 
+def declared(config_type: type, attribute: str) -> dict[str, Any]:
+    """The ranges in `tunable` or `resizable`, with those of the base classes."""
+    ranges: dict[str, Any] = {}
+    for cls in reversed(config_type.__mro__):
+        ranges |= vars(cls).get(attribute, {})
+    return ranges
+
+
 def describe(config_type: type[Config]) -> dict[str, tuple[Any, str]]:
     """Each setting's field and help line. A field that only changes a default keeps its parent's line."""
     described: dict[str, tuple[Any, str]] = {}

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from ..config import settings as validation
-from ..config.base import Config
+from ..config.base import Config, declared
 from ..errors import RunError, unknown
 from .config import Mutation
 from .genes import DEPTH, Choice, Gene, Hyperparameter, Size
@@ -21,20 +21,10 @@ _FIXED = {
 _OWN_NETWORK = "encoder_options"
 
 
-def _declared(config_type: type[Config], attribute: str) -> dict[str, Any]:
-    ranges: dict[str, Any] = {}
-    for cls in reversed(config_type.__mro__):
-        ranges |= vars(cls).get(attribute, {})
-    return ranges
-
-
 class Genome:
     def __init__(self, config_type: type[Config], ranges: Mapping[str, Any]) -> None:
         self._type, self._given = config_type, ranges
-        self._tunable, self._resizable = (
-            _declared(config_type, "tunable"),
-            _declared(config_type, "resizable"),
-        )
+        self._tunable, self._resizable = declared(config_type, "tunable"), declared(config_type, "resizable")
         everything = self._tunable | self._resizable | dict(ranges)
         self.genes = [self._gene(name, span) for name, span in everything.items() if span is not None]
 

@@ -6,6 +6,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from ..config import registry
+from ..config.base import declared
 from ..config.settings import resolve
 from ..errors import RunError
 from ..evolution.genes import Hyperparameter
@@ -37,9 +38,7 @@ class Space:
         self.distributions = {name: self._distribution(name) for name in self.ranges}
 
     def _own_ranges(self, config_type: type, given: set[str | None]) -> dict[str, list[Any]]:
-        ranges: dict[str, Any] = {}
-        for cls in reversed(config_type.__mro__):
-            ranges |= vars(cls).get("tunable", {})
+        ranges = declared(config_type, "tunable")
         free = ranges.keys() - given - self._config.schedules.keys()
         return {
             name: list(each)
