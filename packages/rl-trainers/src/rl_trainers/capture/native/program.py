@@ -1,6 +1,7 @@
 """A tape as a program of the C++ executor."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -183,6 +184,7 @@ class Program:
         )
         self._values = self._tensor(self._metrics).numpy()
         self._segments: list[tuple[list[str] | None, int, bool]] = []
+        self._callbacks: list[Callable[[], Any]] = []
         for instruction in instructions:
             self._emit(instruction)
         self._length = len(self._native)
@@ -225,7 +227,9 @@ class Program:
                 details._native, [(block, at + v.offset * v.dtype.itemsize) for (block, at), v in places]
             )
         elif kind == "callback":
-            native.add_callback(details(self._tensor))
+            # The garbage collector cannot see what the executor holds, so a cycle through it would stay.
+            self._callbacks.append(details(self._tensor))
+            native.add_callback(weakref.proxy(self._callbacks[-1]))
         else:
             self._segments.append((details, len(native), False))
 
