@@ -28,7 +28,9 @@ def relabelled(env, out):
         def on_update(self, trainer, batch, metrics):
             self.rewards = [*getattr(self, "rewards", []), *batch["next", "reward"].tolist()]
 
-    train("dqn", env=env, hindsight=1.0, out=out, quiet=True, callbacks=[watch := Watch()], **REPLAY)
+    train(
+        "dqn", env=env, hindsight=1.0, n_step=1, out=out, quiet=True, callbacks=[watch := Watch()], **REPLAY
+    )
     return set(watch.rewards)
 
 

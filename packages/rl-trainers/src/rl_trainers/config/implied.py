@@ -18,10 +18,10 @@ _POLICY = (
     *("preprocess", "transforms", "critic_only", "normalize_observations", "hidden", "activation"),
     *("images", "channels", "kernels", "strides", "resnet_blocks", "image_features"),
     *("encoder", "encoder_options", "latent_size", "simba_blocks", "memory", "memory_size", "memory_layers"),
-    *("shared_trunk", "share_weights", "agent_ids"),
+    *("shared_trunk", "share_weights", "agent_ids", "dueling"),
 )
 _OF_ONE_ALGORITHM = (
-    *("dueling", "noisy", "atoms", "v_min", "v_max", "quantiles", "critics", "critic_norm", "centralized"),
+    *("noisy", "atoms", "v_min", "v_max", "quantiles", "critics", "critic_norm", "centralized"),
     *("sde", "groups", "classes", "bins", "bin_limit", "mixer_size", "mixer_hidden"),
 )
 

@@ -57,7 +57,7 @@
 
 - algorithms: [dqn]
   envs: [Acrobot-v1, native/Acrobot-v1, MountainCar-v0, native/MountainCar-v0, LunarLander-v3]
-  settings: {n_step: 3, dueling: true, normalize_observations: true, lr: 2.0e-3, lr_decay_steps: 100000, lr_floor: 0.05}
+  settings: {lr: 2.0e-3, lr_decay_steps: 100000, lr_floor: 0.05}
 
 - algorithms: [dqn]
   envs: [Acrobot-v1, native/Acrobot-v1]
@@ -73,7 +73,7 @@
 
 - algorithms: [sac]
   envs: [MountainCarContinuous-v0]
-  settings: {steps: 50000, num_envs: 1, rollout_steps: 32, warmup_steps: 0, hidden: [64, 64], sde: true, sde_log_std: -3.67, sde_every: 32, alpha: 0.1, learn_alpha: false, gamma: 0.9999, tau: 0.01}
+  settings: {steps: 50000, num_envs: 1, rollout_steps: 32, warmup_steps: 0, hidden: [64, 64], sde: true, sde_log_std: -3.67, sde_every: 32, alpha: 0.1, learn_alpha: false, gamma: 0.9999, lr: 3.0e-4, normalize_observations: false}
 
 - algorithms: [pqn]
   envs: [CartPole-v1, native/CartPole-v1]
@@ -114,7 +114,7 @@
 
 - algorithms: [dqn]
   envs: [ALE/*]
-  settings: {error: huber}
+  settings: {error: huber, n_step: 1, dueling: false}
 
 - algorithms: [c51, rainbow]
   envs: [ALE/*]

@@ -31,7 +31,7 @@ class DDPGConfig(ActorCriticConfig):
 
 
 class DDPG(OffPolicy):
-    Config = DDPGConfig
+    Config: ClassVar[Any] = DDPGConfig
     config: DDPGConfig
 
     def __init__(self, config: DDPGConfig) -> None:

@@ -53,8 +53,17 @@ class DQNConfig(QLearningConfig):
     """The loss on the TD error: squared, or huber, which is robust but no longer learns the mean."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TunedDQNConfig(DQNConfig):
+    """The defaults of dqn itself. What builds on it keeps the plain ones."""
+
+    n_step: Size = 3
+    dueling: bool = True
+    normalize_observations: bool = True
+
+
 class DQN(OffPolicy):
-    Config: ClassVar[Any] = DQNConfig
+    Config: ClassVar[Any] = TunedDQNConfig
 
     def __init__(self, config: QLearningConfig, *, atoms: int | None = None) -> None:
         super().__init__(config)

@@ -44,8 +44,17 @@ class SACConfig(ConstraintSettings, SDESettings, ActorCriticConfig):
             raise ValueError(f"min_alpha ({self.min_alpha}) cannot exceed max_alpha ({self.max_alpha}).")
 
 
+@dataclass(frozen=True, kw_only=True)
+class TunedSACConfig(SACConfig):
+    """The defaults of sac itself. What builds on it keeps the paper's."""
+
+    lr: Positive = 1e-3
+    tau: Fraction = 0.01
+    normalize_observations: bool = True
+
+
 class SAC(OffPolicy):
-    Config: ClassVar[Any] = SACConfig
+    Config: ClassVar[Any] = TunedSACConfig
     config: SACConfig
     lists_actions = True
 

@@ -1,13 +1,13 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic.dataclasses import dataclass
 from torch import nn
 
 from rl_objectives.losses import TD3Loss
 
-from ...config.base import NonNegative, Size, Width
+from ...config.base import Fraction, NonNegative, Size, Width
 from .ddpg import DDPG, DDPGConfig
 
 
@@ -22,8 +22,16 @@ class TD3Config(DDPGConfig):
     """That noise is clipped to plus or minus this."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TunedTD3Config(TD3Config):
+    """The defaults of td3 itself. What builds on it keeps the paper's."""
+
+    tau: Fraction = 0.02
+    normalize_observations: bool = True
+
+
 class TD3(DDPG):
-    Config = TD3Config
+    Config: ClassVar[Any] = TunedTD3Config
     config: TD3Config
 
     def make_loss(self, actor: nn.Module, critic: nn.Module, **options: Any) -> TD3Loss:
