@@ -23,6 +23,14 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_defaults(tmp
     assert config.epochs != resolve(tmp_path, "env: Unheard-v0").epochs
 
 
+def test_a_given_value_beats_a_presets_schedule():
+    def resolved(**given):
+        return settings.resolve("dqn", find("dqn").Config, None, {"env": "MountainCar-v0", **given})
+
+    assert list(resolved().schedules) == ["curiosity"]
+    assert (resolved(curiosity=0.5).curiosity, resolved(curiosity=0.5).schedules) == (0.5, {})
+
+
 CLEAN = "env: CartPole-v1\nlr: 3e-4\nsteps: 1e6\nnum_envs: 4\nsync: false\nhidden: [32, 16]\n"
 
 

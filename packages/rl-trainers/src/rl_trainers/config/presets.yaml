@@ -63,9 +63,10 @@
   envs: [Acrobot-v1, native/Acrobot-v1]
   settings: {epsilon_end: 0.02}
 
+# Random actions almost never reach the goal.
 - algorithms: [dqn]
   envs: [MountainCar-v0, native/MountainCar-v0]
-  settings: {steps: 120000, lr_decay_steps: 120000}
+  settings: {steps: 120000, lr_decay_steps: 120000, schedules: {curiosity: {0: 2.0, 40000: 2.0, 70000: 0}}}
 
 - algorithms: [dqn]
   envs: [LunarLander-v3]

@@ -95,9 +95,10 @@ def resolve(algorithm: str, config_type: type[Config], file: Path | None, flags:
     origins = {name: f" in {file}" for name in from_file if name not in flags}
     given = implied(algorithm, config_type, given, read_settings) | given
     env = given.get("env")
-    return validate(
-        algorithm, config_type, preset(algorithm, env if isinstance(env, str) else "") | given, origins
-    )
+    tuned = preset(algorithm, env if isinstance(env, str) else "")
+    if "schedules" in tuned:  # One of them would override a value that is given.
+        tuned["schedules"] = {name: each for name, each in tuned["schedules"].items() if name not in given}
+    return validate(algorithm, config_type, tuned | given, origins)
 
 
 def validate(
