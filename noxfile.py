@@ -199,7 +199,9 @@ def learn_language(session: nox.Session) -> None:
 @nox.session
 def learn(session: nox.Session) -> None:
     """The learning runs whose results are in docs/. Arguments go to benchmarks/learn.py."""
-    install(session, TESTED, "fixtures")
+    install(session, f"{TESTED},dm-control", "fixtures", "tasks")
+    # d3rlpy pins an older Gymnasium, and runs with ours.
+    session.install("--no-deps", "d3rlpy==2.8.1", "gym")
     session.run("python", "benchmarks/learn.py", *session.posargs)
 
 
@@ -209,7 +211,9 @@ def bench(session: nox.Session) -> None:
     names, arguments, missed = session.posargs[:1] or BENCHMARKS, session.posargs[1:], []
     if names[0] not in BENCHMARKS:
         session.error(f"No benchmark is named {names[0]}. The choices are {', '.join(BENCHMARKS)}.")
-    install(session, "atari,mujoco,envpool,llm,plot,quantize", "fixtures", "peers", "trainers")
+    install(
+        session, "atari,mujoco,envpool,llm,optuna,plot,quantize", "fixtures", "peers", "tasks", "trainers"
+    )
     for name in names:
         peers = [f"--{peer}={apart(session, peer)}" for peer, (users, _) in APART.items() if name in users]
         try:

@@ -1,10 +1,12 @@
-"""Evolution against random search, from the same wide draw of settings: the table of docs/results.md.
+"""Evolution against random search and Optuna, at equal steps in all: the table of docs/results.md.
 
     python benchmarks/evolution.py [--agilerl PYTHON] [--tasks NAME ...] [--seeds N ...] [--out FOLDER]
 
 Random search is a population of elites: it has the same first members, steps and evaluations, and never
-selects. The fittest member at the end is scored on episodes that no selection has seen. AgileRL needs an
-environment of its own. The exit status is 1 unless evolution has the better mean on every task.
+selects. Optuna starts trials until the steps are spent, and prunes as `rl sweep` does. Each method's best
+run is scored on episodes that no selection has seen. AgileRL needs an environment of its own. A result that
+is in FOLDER is not measured again. The exit status is 1 unless, on every task, the 95% interval of
+evolution's lead over random search excludes zero.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import copy
 import itertools
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -21,6 +24,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+
+import numpy as np
 
 POPULATION, GENERATIONS, ROLLOUT_STEPS, FINAL_EPISODES, FINAL_SEED = 8, 10, 32, 96, 10**6
 RANGES = {
@@ -32,14 +37,18 @@ RANGES = {
     "epochs": [1, 10],
     "minibatch_size": [128, 1024],
 }
+COMMON = {"lr_decay_steps": 0}
+"""In place of a preset's, which is meant for a longer run."""
 TASKS = {
     "pendulum": {"env": "native/Pendulum-v1", "num_envs": 32, "steps": 81_920},
     "double-pendulum": {"env": "InvertedDoublePendulum-v5", "num_envs": 16, "steps": 40_960},
+    "reacher": {"env": "Reacher-v5", "num_envs": 16, "steps": 40_960},
+    "lander": {"env": "LunarLander-v3", "num_envs": 16, "steps": 40_960},
 }
-SEEDS = [3, 4, 5]
-"""Selection and mutation were tuned on seeds 0 to 2 and from 10 up."""
-METHODS = {"evolution": {}, "random search": {"elites": POPULATION}}
-AGILERL_TASK = "double-pendulum"
+UNSEEN, SEEDS = ["reacher", "lander"], list(range(101, 111))
+"""Selection and mutation were tuned on the other tasks, with other seeds."""
+POPULATIONS = {"evolution": {}, "random search": {"elites": POPULATION}}
+AGILERL_TASK = "reacher"
 AGILERL_NAMES = {
     "entropy_coef": "ent_coef",
     "clip": "clip_coef",
@@ -55,24 +64,81 @@ def timed() -> Iterator[dict]:
     seconds |= {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
 
 
-def ours(method: str, task: str, seed: int, out: Path) -> tuple[dict, list[dict]]:
-    """The result, and the first members' settings."""
+def final_return(run: Path) -> float:
     from rl_trainers import Trainer
+
+    return statistics.fmean(Trainer.load(run).evaluate(FINAL_EPISODES, seed=FINAL_SEED))
+
+
+def population(method: str, task: str, seed: int, folder: Path) -> dict:
     from rl_trainers.evolution import Population
 
-    settings = TASKS[task] | METHODS[method] | {"generation_steps": TASKS[task]["steps"] // GENERATIONS}
+    settings = TASKS[task] | POPULATIONS[method] | {"generation_steps": TASKS[task]["steps"] // GENERATIONS}
     settings |= {"population": POPULATION, "rollout_steps": ROLLOUT_STEPS, "start": "drawn", "ranges": RANGES}
-    population = Population.create("ppo", out=out / f"{task}-{method}-{seed}", seed=seed, **settings)
+    members = Population.create("ppo", out=folder, seed=seed, **COMMON, **settings)
     with timed() as seconds:
-        population.run(quiet=True)
-    score = statistics.fmean(Trainer.load(population.best).evaluate(FINAL_EPISODES, seed=FINAL_SEED))
-    first = [member.genes for member in population.history[0]]
-    return {"return": score, "steps": population.total_steps, **seconds}, first
+        members.run(quiet=True)
+    first = [member.genes for member in members.history[0]]
+    return {"return": final_return(members.best), "steps": members.total_steps, "first": first, **seconds}
+
+
+def pruned_search(method: str, task: str, seed: int, folder: Path) -> dict:
+    import optuna
+
+    from rl_trainers import RunError, Trainer
+
+    def draw(trial: optuna.Trial, name: str, low: float, high: float) -> float:
+        """On the scale that evolution draws from."""
+        if isinstance(low, int):
+            return trial.suggest_int(name, low, high, log=True)
+        if low >= 0.5 and high < 1:
+            return 1 - trial.suggest_float(name, 1 - high, 1 - low, log=True)
+        return trial.suggest_float(name, low, high, log=True)
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(
+        direction="maximize",
+        sampler=optuna.samplers.TPESampler(n_startup_trials=8, seed=seed),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
+    )
+    stride, rungs_left = TASKS[task]["steps"] // GENERATIONS, POPULATION * GENERATIONS
+    with timed() as seconds:
+        while rungs_left:
+            trial = study.ask()
+            settings = TASKS[task] | {name: draw(trial, name, *ends) for name, ends in RANGES.items()}
+            settings |= {"rollout_steps": ROLLOUT_STEPS, "seed": 1000 * seed + trial.number}
+            trainer, score = Trainer.create("ppo", out=folder / str(trial.number), **COMMON, **settings), None
+            for rung in range(1, min(GENERATIONS, rungs_left) + 1):
+                rungs_left -= 1
+                try:
+                    score = statistics.fmean(trainer.run(rung * stride, quiet=True).evaluate())
+                except RunError:  # Its loss is not finite.
+                    break
+                trial.report(score, rung)
+                if rung < GENERATIONS and trial.should_prune():
+                    break
+            if score is not None and trainer.steps >= TASKS[task]["steps"]:
+                study.tell(trial, score)
+            else:
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+    best = folder / str(study.best_trial.number)
+    return {"return": final_return(best), "steps": POPULATION * GENERATIONS * stride, **seconds}
+
+
+METHODS = {"evolution": population, "random search": population, "Optuna": pruned_search}
+
+
+def measured(method: str, task: str, seed: int, out: Path) -> dict:
+    folder = out / f"{task}-{method}-{seed}"
+    result = folder / "result.json"
+    if not result.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        result.write_text(json.dumps(METHODS[method](method, task, seed, folder)))
+    return json.loads(result.read_text())
 
 
 def agilerl(seed: int, first: list[dict]) -> dict:
     """The same first members, ranges and steps, with AgileRL's default tournament and chances of mutation."""
-    import numpy as np
     import torch
     from agilerl.algorithms import PPO
     from agilerl.algorithms.core.registry import HyperparameterConfig, RLParameter
@@ -131,33 +197,41 @@ def ask_agilerl(python: str, seed: int, first: list[dict]) -> dict:
     return json.loads(subprocess.run(command, env=offline, stdout=subprocess.PIPE, check=True).stdout)
 
 
+def lead(ours: list[dict], theirs: list[dict]) -> tuple[float, float, float]:
+    """The mean difference of the returns, paired by seed, and its 95% bootstrap interval."""
+    differences = np.array([a["return"] - b["return"] for a, b in zip(ours, theirs, strict=True)])
+    means = np.random.default_rng(0).choice(differences, (10_000, len(differences))).mean(1)
+    return differences.mean(), *np.quantile(means, [0.025, 0.975])
+
+
 def compare(options: argparse.Namespace, out: Path) -> bool:
     results = defaultdict(list)
     for task, seed in itertools.product(options.tasks, options.seeds):
-        rows = {}
-        for method in METHODS:
-            rows[method], first = ours(method, task, seed, out)
+        rows = {method: measured(method, task, seed, out) for method in METHODS}
         if options.agilerl and task == AGILERL_TASK:
-            rows["AgileRL"] = ask_agilerl(options.agilerl, seed, first)
+            rows["AgileRL"] = ask_agilerl(options.agilerl, seed, rows["evolution"]["first"])
         for method, row in rows.items():
             results[task, method].append(row)
-            print(task, seed, method, row, file=sys.stderr)
+            print(task, seed, method, row["return"], file=sys.stderr)
 
-    def mean(task: str, method: str, key: str = "return") -> float:
-        return statistics.fmean(row[key] for row in results[task, method])
-
-    print("| Task | Method | Return by seed | Mean | Steps in all | CPU s | Wall s |\n" + "| --- " * 7 + "|")
+    print("| Task | Method | Return by seed | Mean | Evolution's lead | Steps in all | CPU s |")
+    print("| --- " * 7 + "|")
     for (task, method), rows in results.items():
-        returns = ", ".join(f"{row['return']:,.0f}" for row in rows)
-        means = " | ".join(f"{mean(task, method, key):,.0f}" for key in ("return", "steps", "cpu", "wall"))
-        print(f"| `{TASKS[task]['env']}` | {method} | {returns} | {means} |")
-    return all(mean(task, "evolution") > mean(task, "random search") for task in options.tasks)
+        mean = {key: statistics.fmean(row[key] for row in rows) for key in ("return", "steps", "cpu")}
+        shown = f"{{:,.{int(abs(mean['return']) < 20)}f}}".format
+        returns = ", ".join(shown(row["return"]) for row in rows)
+        ahead = "{} ({} to {})".format(*map(shown, lead(results[task, "evolution"], rows)))
+        cells = [method, returns, shown(mean["return"]), ahead * (method != "evolution")]
+        print(f"| `{TASKS[task]['env']}` | {' | '.join(cells)} | {mean['steps']:,.0f} | {mean['cpu']:.0f} |")
+    return all(
+        lead(results[task, "evolution"], results[task, "random search"])[1] > 0 for task in options.tasks
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--agilerl", metavar="PYTHON", help="An interpreter that has AgileRL and MuJoCo.")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=UNSEEN)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--out", metavar="FOLDER", type=Path, help="Keep the populations here.")
     parser.add_argument("--as-agilerl", type=json.loads, help=argparse.SUPPRESS)

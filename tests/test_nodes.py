@@ -24,7 +24,8 @@ from ray._private.parameter import RayParams
 
 own, head = sys.argv[1], sys.argv[1] == "10.7.0.1"
 where = {"gcs_server_port": 6379, "no_monitor": True} if head else {"gcs_address": "10.7.0.1:6379"}
-options = RayParams(node_ip_address=own, num_cpus=2, include_dashboard=False, include_log_monitor=False, **where)
+where |= {"include_dashboard": False, "include_log_monitor": False}
+options = RayParams(node_ip_address=own, num_cpus=2, **where)
 node = Node(options, head=head)
 print("ready", flush=True)
 signal.pause()

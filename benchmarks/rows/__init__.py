@@ -18,12 +18,15 @@ def mean_return(row: "Row", seed: int, folder: Path) -> float:
 
 @dataclass(frozen=True)
 class Row:
-    """The median of `measure` over the seeds must reach `target`. For a control it must stay below."""
+    """The median of `measure` over the seeds must reach `target`. For a control it must stay below.
+
+    A target that is a row stands for that row's median, and such a row has no target itself.
+    """
 
     algorithm: str
     env: str
     steps: int
-    target: float
+    target: "float | Row | None"
     settings: dict[str, Any] = field(default_factory=dict)
     variant: str = ""
     control: bool = False
@@ -36,3 +39,7 @@ class Row:
     @property
     def name(self) -> str:
         return ", ".join(filter(None, [self.algorithm, self.env, self.variant]))
+
+    @property
+    def all_seeds(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)

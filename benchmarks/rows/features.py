@@ -8,6 +8,7 @@ from . import Row
 _REPLAY = {"num_envs": 8, "hidden": [64], "batch_size": 128, "updates_per_step": 0.125, "lr": 0.003}
 _SETTINGS = {
     "ppo": {"num_envs": 16, "rollout_steps": 32, "epochs": 4, "lr": 0.003},
+    "pqn": {"lr": 0.002, "epsilon_steps": 3000},
     "dqn": _REPLAY | {"epsilon_steps": 3000},
     "sac": _REPLAY | {"tau": 0.05},
 }
@@ -32,11 +33,13 @@ def memory(algorithm: str, steps: int, action: str) -> list[Row]:
 
 ROWS = [
     *memory("ppo", 30_000, "discrete"),
+    *memory("pqn", 30_000, "discrete"),
     *memory("dqn", 10_000, "discrete"),
     *memory("sac", 10_000, "continuous"),
     Row("ppo", "native/Catch", 60_000, 0.9, _SETTINGS["ppo"] | {"lr": 0.001}, "pixels", episodes=200),
     Row("dqn", "native/Catch", 8_000, 0.9, _SETTINGS["dqn"] | {"batch_size": 64}, "pixels", episodes=200),
     cue("ppo", "masked", 10_000, {"masked": True}),
+    cue("pqn", "masked", 10_000, {"masked": True}),
     cue("dqn", "masked", 5_000, {"masked": True}),
     cue("ppo", "hybrid action", 20_000, {"action": "hybrid"}),
     Row("dqn", "probe/BitFlip", 20_000, -5, _GOALS | {"hindsight": 0.8}, "hindsight", episodes=200),

@@ -2,12 +2,26 @@
 
 from pathlib import Path
 
+from torch.nn.functional import pad
+
+from rl_envs.transforms import Map
+
 from . import Row
 
 NAVIGATION = {"env_options": {"n_agents": 3, "collisions": False}}
 DISCRETE = {"env_options": NAVIGATION["env_options"] | {"continuous_actions": False}}
 LISTENER = "pettingzoo/mpe/simple_speaker_listener-v4"
 SELF_PLAY = {"num_envs": 64, "hidden": [64, 64], "lr": 2e-3}
+
+
+class Muted(Map):
+    """The speaker's message is the last three numbers that the listener observes."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda seen: pad(seen[..., :-3], (0, 3)), ("observation", "listener"))
+
+
+MUTED = {"transforms": [Muted]}
 
 
 def random_return(row: Row, seed: int, folder: Path) -> float:
@@ -48,5 +62,6 @@ ROWS = [
         episodes=400,
     ),
     random_play(LISTENER, -50, {}, episodes=100),
-    Row("mappo", LISTENER, 160_000, -50, seeds=1, episodes=100),
+    Row("mappo", LISTENER, 160_000, -25, first_seed=101, episodes=100),
+    Row("mappo", LISTENER, 160_000, -25, MUTED, "muted", True, first_seed=101, episodes=100),
 ]

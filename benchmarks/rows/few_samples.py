@@ -1,0 +1,11 @@
+"""XQC against SAC after 100,000 steps, with the same small networks and one update for each step."""
+
+from . import Row
+
+SMALL = {"hidden": [64, 64], "batch_size": 128, "updates_per_step": 1, "num_envs": 4, "warmup_steps": 5000}
+SMALL |= {"lr": 1e-3, "lr_decay_steps": 100_000, "log_every": 4000}
+BOTH = {"settings": SMALL, "variant": "64x64", "first_seed": 101, "episodes": 10}
+ROWS = [
+    Row("xqc", env, 100_000, Row("sac", env, 100_000, None, **BOTH), **BOTH)
+    for env in ("HalfCheetah-v5", "dm_control/cheetah-run")
+]
