@@ -43,12 +43,13 @@ TASKS = {
     "pendulum": {"env": "native/Pendulum-v1", "num_envs": 32, "steps": 81_920},
     "double-pendulum": {"env": "InvertedDoublePendulum-v5", "num_envs": 16, "steps": 40_960},
     "reacher": {"env": "Reacher-v5", "num_envs": 16, "steps": 40_960},
+    "hopper": {"env": "Hopper-v5", "num_envs": 16, "steps": 40_960},
     "lander": {"env": "LunarLander-v3", "num_envs": 16, "steps": 40_960},
 }
-UNSEEN, SEEDS = ["reacher", "lander"], list(range(101, 111))
-"""Selection and mutation were tuned on the other tasks, with other seeds."""
+UNSEEN, SEEDS = ["hopper", "lander"], list(range(101, 111))
+"""Selection and mutation were tuned on the other tasks."""
 POPULATIONS = {"evolution": {}, "random search": {"elites": POPULATION}}
-AGILERL_TASK = "reacher"
+AGILERL_TASK = "hopper"
 AGILERL_NAMES = {
     "entropy_coef": "ent_coef",
     "clip": "clip_coef",

@@ -114,6 +114,15 @@ def test_until_one_improves_those_in_a_dip_are_kept_and_the_idle_are_drawn_anew(
     assert fates(members) == ["0-0 elite", *["0-0 mutated"] * 4]
 
 
+def test_ruined_weights_are_given_up_though_no_member_has_improved():
+    idle, fallen, rising, collapsed = [-14, -14], [-60, -60], [-90, -70], [-100, -101]
+    members = generation([-11, -11], idle, fallen, rising, collapsed, baseline=-12, noise=1)
+    parents = [fate.split()[0] for fate in fates(members)]
+    assert parents == ["0-0", "0-1", "0-0", "0-3", "0-4"]  # The last two have had one generation.
+    members[3].mutation = members[4].mutation = "kept"
+    assert [fate.split()[0] for fate in fates(members)] == ["0-0", "0-1", "0-0", "0-3", "0-0"]
+
+
 def test_a_child_that_only_holds_on_to_its_parents_score_does_not_spread():
     members = generation(([300, 300], 300), ([300, 290], 300), ([150, 250], 100), ([100, 100], 100), noise=10)
     assert fates(members) == ["0-0 elite", "0-1 kept", "0-2 kept", "0-2 mutated"]
@@ -134,7 +143,7 @@ def test_declared_ranges_name_settings_that_exist(name):
 
 def test_members_are_scored_on_common_seeds_and_fitness_follows_the_lineage(tmp_path, monkeypatch):
     # Each first member is also scored before it trains.
-    seeds, scores = [], iter([5, 5, 6, 4, 3, 9, 10, 12])
+    seeds, scores = [], iter([5, 5, 4, 4, 3, 9, 10, 12])
 
     def evaluate(self, episodes=None, *, seed=None):
         seeds.append(seed)
@@ -145,7 +154,7 @@ def test_members_are_scored_on_common_seeds_and_fitness_follows_the_lineage(tmp_
     assert seeds == [seeds[0]] * 6 + [seeds[-1]] * 2
     assert seeds[0] != seeds[-1]
     assert [[(m.parent, m.mutation, m.baseline, m.scores) for m in each] for each in population.history] == [
-        [(None, "given", 5, [5]), (None, "drawn", 6, [4])],
+        [(None, "given", 5, [5]), (None, "drawn", 4, [4])],
         [("0-0", "elite", 5, [5, 3]), ("0-1", "drawn", 4, [4, 9])],
         [("1-1", "elite", 4, [9, 10]), ("1-1", "hyperparameters", 9, [9, 12])],
     ]

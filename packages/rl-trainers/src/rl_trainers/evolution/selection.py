@@ -12,7 +12,7 @@ from .config import EvolutionConfig
 from .member import Member
 
 Fate = Literal["elite", "kept", "drawn", "mutated"]
-"""The first two go on unchanged. The third keeps its weights and has its hyperparameters drawn anew."""
+"""The first two go on unchanged. The third has its parent's weights, and hyperparameters drawn anew."""
 
 
 def ranked(members: list[Member]) -> list[Member]:
@@ -22,8 +22,7 @@ def ranked(members: list[Member]) -> list[Member]:
 
 def has_improved(member: Member) -> bool:
     """By two standard errors, since it got its settings."""
-    doubt = 2 * math.hypot(member.noise, member.baseline_noise)
-    return bool(member.scores) and member.scores[-1] - member.baseline > doubt
+    return bool(member.scores) and member.scores[-1] - member.baseline > _doubt(member)
 
 
 def select(members: list[Member], config: EvolutionConfig, random: Random) -> list[tuple[Member, Fate]]:
@@ -40,11 +39,34 @@ def select(members: list[Member], config: EvolutionConfig, random: Random) -> li
         winner = next(filter(has_improved, entrants), None)
         if not holder.scores:
             chosen.append((winner or entrants[0], "mutated"))
-        elif winner and winner.fitness - holder.fitness > max(winner.noise, holder.noise):
+        elif winner and _leads(winner, holder):
             chosen.append((winner, "mutated"))
+        elif holder.name not in idle and not _has_collapsed(holder):
+            chosen.append((holder, "kept"))
+        elif _has_fallen(holder) and _leads(entrants[0], holder):
+            # Only damaged weights are given up, or all members would soon share one local optimum.
+            chosen.append((entrants[0], random.choice(("drawn", "mutated"))))
         else:
-            chosen.append((holder, remedy if holder.name in idle else "kept"))
+            chosen.append((holder, remedy))
     return chosen
+
+
+def _doubt(member: Member) -> float:
+    return 2 * math.hypot(member.noise, member.baseline_noise)
+
+
+def _leads(one: Member, other: Member) -> bool:
+    return one.fitness - other.fitness > max(one.noise, other.noise)
+
+
+def _has_fallen(member: Member) -> bool:
+    return member.baseline - member.scores[-1] > _doubt(member)
+
+
+def _has_collapsed(member: Member) -> bool:
+    """It has had two generations or more, and is not on its way back up."""
+    rising = member.scores[-1] - min(member.scores) > member.noise
+    return member.mutation == "kept" and _has_fallen(member) and not rising
 
 
 def _movement(member: Member) -> float:
