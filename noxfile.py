@@ -14,6 +14,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 # The extras that unmarked tests use.
 TESTED = "atari,chess,hdf5,ifeval,judge,llm,math,mcp,minari,mo-gymnasium,mujoco,openspiel,pettingzoo,ray"
 TESTED += ",download,open-x,optuna,parquet,plot,quantize,render,slurm,tables,video,vmas,zstd"
+FOR_GPU = [f".[{TESTED}]", *nox.project.dependency_groups(PROJECT, "test", "fixtures", "trainers")]
 BUFFERS, ENVS, LLM, TRAINERS = (
     f"packages/rl-{name}/tests" for name in ("buffers", "envs", "llm", "trainers")
 )
@@ -237,9 +238,15 @@ def apart(session: nox.Session, peer: str) -> str:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """The CUDA tests and benchmark, with whichever torch pip picks. Arguments go to benchmarks/gpu.py."""
-    needs = nox.project.dependency_groups(PROJECT, "test", "fixtures", "trainers")
-    session.install("-e", f".[{TESTED}]", *needs)
+    session.install("-e", *FOR_GPU)
     session.run("python", "benchmarks/gpu.py", *session.posargs)
+
+
+@nox.session(name="gpu-wheels")
+def gpu_wheels(session: nox.Session) -> None:
+    """Gathers in build/wheels all that `gpu` installs, and nox, for a machine with no network."""
+    tools = [*PROJECT["build-system"]["requires"], "cmake", "ninja", "nox"]
+    session.run("pip", "wheel", "--wheel-dir", "build/wheels", *FOR_GPU, *tools)
 
 
 @nox.session

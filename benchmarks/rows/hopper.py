@@ -44,7 +44,9 @@ def our_return(row: Row, seed: int, folder: Path) -> float:
 
 def d3rlpy_return(row: Row, seed: int, folder: Path) -> float:
     import d3rlpy
+    import structlog
 
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # It would print into the table.
     torch.set_num_threads(1)
     d3rlpy.seed(seed)
     episodes = list(datasets.read(recording(folder)))

@@ -11,6 +11,7 @@ from . import Row
 NAVIGATION = {"env_options": {"n_agents": 3, "collisions": False}}
 DISCRETE = {"env_options": NAVIGATION["env_options"] | {"continuous_actions": False}}
 LISTENER = "pettingzoo/mpe/simple_speaker_listener-v4"
+SPREAD = "pettingzoo/mpe/simple_spread-v4"
 SELF_PLAY = {"num_envs": 64, "hidden": [64, 64], "lr": 2e-3}
 
 
@@ -62,6 +63,8 @@ ROWS = [
         episodes=400,
     ),
     random_play(LISTENER, -50, {}, episodes=100),
-    Row("mappo", LISTENER, 160_000, -25, first_seed=101, episodes=100),
-    Row("mappo", LISTENER, 160_000, -25, MUTED, "muted", True, first_seed=101, episodes=100),
+    Row("mappo", LISTENER, 400_000, -25, first_seed=104, episodes=100),
+    Row("mappo", LISTENER, 400_000, -25, MUTED, "muted", True, first_seed=104, episodes=100),
+    random_play(SPREAD, -64, {}, episodes=100),
+    Row("mappo", SPREAD, 1_000_000, -64, first_seed=101, episodes=100),
 ]

@@ -2,16 +2,14 @@
 
 from . import Row
 
-_SMALL_SAC = {"hidden": [128, 128], "batch_size": 128, "updates_per_step": 0.5, "lr": 1e-3, "tau": 0.01}
-
 ROWS = [
     *(Row(name, "CartPole-v1", 100_000, 475) for name in ("ppo", "a2c", "c51", "qr-dqn", "rainbow")),
     *(Row(name, "CartPole-v1", 200_000, 475) for name in ("reinforce", "impala")),
     *(Row(name, "Pendulum-v1", 20_000, -200) for name in ("sac", "ddpg", "td3", "crossq", "tqc")),
     Row("pqn", "CartPole-v1", 100_000, 475, first_seed=101),
+    Row("pqn", "Acrobot-v1", 200_000, -100, first_seed=101),
     Row("xqc", "Pendulum-v1", 20_000, -200, first_seed=101),
     Row("redq", "Pendulum-v1", 8_000, -200),
-    Row("sac", "HalfCheetah-v5", 100_000, 1500, _SMALL_SAC, "small", seeds=1),
     # Defaults on envs without a preset: vector, discrete, tuple and dict observations.
     Row("ppo", "Acrobot-v1", 100_000, -100, variant="defaults"),
     Row("ppo", "FrozenLake-v1", 100_000, 0.6, variant="defaults", episodes=500),

@@ -80,6 +80,10 @@
   envs: [CartPole-v1, native/CartPole-v1]
   settings: {lr: 1.0e-3, lr_decay_steps: 100000}
 
+- algorithms: [pqn]
+  envs: [Acrobot-v1, native/Acrobot-v1]
+  settings: {steps: 200000, epsilon_steps: 50000, lr_decay_steps: 200000}
+
 - algorithms: [sac, ddpg, td3, redq, crossq, tqc, xqc]
   envs: [Pendulum-v1, native/Pendulum-v1]
   settings: {steps: 20000, num_envs: 4, rollout_steps: 4, hidden: [64, 64], batch_size: 128, lr: 3.0e-3, gamma: 0.98, tau: 0.03, updates_per_step: 0.25}
