@@ -33,10 +33,10 @@ def spared_cost(row: Row, seed: int, folder: Path) -> float:
 
 _PPO = {"lr_decay_steps": 500_000, "hidden": [64, 64], "num_envs": 4, "rollout_steps": 512}
 _SAC = {"hidden": [64, 64], "batch_size": 128, "updates_per_step": 0.5, "lr": 2e-3, "tau": 0.02}
-_SAC |= {"env_options": {"max_episode_steps": 200}, "lr_decay_steps": 150_000, "lr_floor": 0.2}
+_SAC |= {"env_options": {"max_episode_steps": 200}, "lr_decay_steps": 200_000, "lr_floor": 0.2}
 ROWS = [
     Row(name, "HalfCheetah-v5", steps, -1.2 * LIMIT, own | more, variant, control=not more, **others)
-    for name, steps, own in [("ppo", 500_000, _PPO), ("sac", 150_000, _SAC)]
+    for name, steps, own in [("ppo", 500_000, _PPO), ("sac", 200_000, _SAC)]
     for variant, more in [(f"cost limit {LIMIT}", {"cost_limit": LIMIT}), ("no cost limit", {})]
-    for others in [{"first_seed": 104, "measure": spared_cost}]
+    for others in [{"first_seed": 107, "measure": spared_cost}]
 ]

@@ -3,10 +3,14 @@ import statistics
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box
+from tensordict import TensorDict
 
 import rl_trainers
 from rl_trainers import RunError, Trainer
+from rl_trainers.algorithms.constraint import Lagrangian
+from rl_trainers.algorithms.online.ppo import PPOConfig
 
 
 class Throttle(gymnasium.Env):
@@ -46,6 +50,17 @@ def test_the_cost_settles_at_a_limit_that_the_free_policy_breaks(algorithm, tmp_
     assert '"captured": true' in (held.path / "summary.json").read_text()
     multiplier = Trainer.load(held.path, env=Throttle).algorithm.lagrangian.multiplier
     assert multiplier == held.algorithm.lagrangian.multiplier > 0
+
+
+def test_bursts_of_cost_count_in_full():
+    """One rollout in four costs five times the limit, so the mean is a quarter above it."""
+    lagrangian = Lagrangian(PPOConfig(env="CartPole-v1", num_envs=1, cost_limit=10, cost_gains=(0, 0.01, 0)))
+    for each in [5.0, 0.0, 0.0, 0.0] * 10:
+        done = torch.arange(100)[None] % 10 == 9
+        outcome = {"reward": torch.ones(1, 100), "done": done, "info": {"cost": torch.full((1, 100), each)}}
+        steps = {"next": outcome, "is_init": done.roll(1), "env_id": torch.zeros(1, 100, dtype=torch.long)}
+        lagrangian.observe(TensorDict(steps, [1, 100]))
+    assert lagrangian.multiplier.item() == pytest.approx(0.01 * 400 * 0.25)
 
 
 def test_a_limit_that_is_never_reached_changes_nothing(tmp_path):

@@ -19,6 +19,8 @@ from ..data.episodes import EpisodeSum
 from ..optim import distributed
 
 _EPISODES_AVERAGED, _STEPS_FOR_AN_EPISODE = 10, 100
+_LARGEST_ERROR = 4
+"""A lower cap would hide bursts of cost, so that the mean settles above the limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,7 @@ class ConstraintSettings:
     """The most that the costs of an episode may add up to, on average."""
     cost_key: str = "cost"
     """The entry of the env's info that holds a step's cost."""
-    cost_gains: Changeable[tuple[NonNegative, NonNegative, NonNegative]] = (0.1, 0.005, 0.0)
+    cost_gains: Changeable[tuple[NonNegative, NonNegative, NonNegative]] = (0.3, 0.002, 0.0)
     """How the excess cost moves its weight: the proportional, integral and derivative gain."""
 
     def __post_init__(self: Any) -> None:
@@ -51,7 +53,7 @@ def is_constrained(config: Any) -> bool:
 class Lagrangian(nn.Module):
     """`multiplier` is the weight of the cost. At 1, the largest cost of a step outweighs a usual reward.
 
-    Its error is the recent episodes' excess cost, as a share of the limit, and is at most 1.
+    Its error is the recent episodes' excess cost, as a share of the limit.
     """
 
     multiplier: Tensor
@@ -90,4 +92,4 @@ class Lagrangian(nn.Module):
 
     def _error(self) -> Tensor:
         limit = self._config.cost_limit
-        return ((self.recent_cost - limit) / self.largest_cost.clamp(min=limit)).clamp(max=1)
+        return ((self.recent_cost - limit) / self.largest_cost.clamp(min=limit)).clamp(max=_LARGEST_ERROR)

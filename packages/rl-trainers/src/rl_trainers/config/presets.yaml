@@ -205,3 +205,7 @@
 - algorithms: [dreamer]
   envs: [native/Catch]
   settings: {steps: 10000, warmup_steps: 400, classes: 8, bins: 25, bin_limit: 3, batch_size: 120, sequence_length: 5, horizon: 5, gamma: 0.9, actor_lr: 1.0e-3, entropy_coef: 0.01, reconstruction_coef: 3}
+
+- algorithms: [dreamer]
+  envs: [dm_control/cheetah-run]
+  settings: {steps: 50000, transforms: [{Repeat: {steps: 2}}], updates_per_step: 0.2, batch_size: 256, sequence_length: 8, dreams: 128, horizon: 10, classes: 8, bins: 63, bin_limit: 7, lr: 2.0e-3, actor_lr: 1.0e-3, reconstruction_coef: 5}
