@@ -15,6 +15,10 @@ class NotFinite(RunError):
     """Data or a loss holds NaN or infinity. The message names the first bad key."""
 
 
+class Diverged(NotFinite):
+    """A loss is not finite, though its data is."""
+
+
 class Damaged(RunError):
     """A file of a checkpoint is missing, cut short or changed. The message names it."""
 

@@ -19,13 +19,12 @@ from ..capture.varying import Varying
 from ..errors import RunError
 from . import settings
 from .base import Config
+from .changes import OnResume, on_resume
 
 # Whole numbers that are read anew at each use. All others shape networks, buffers or workers.
 _COUNTS = ("epochs", "minibatch_size", "minibatches", "policy_delay", "target_interval", "horizon")
-# Real numbers that are used up when a run is built.
-_AT_START: tuple[str, ...] = ("alpha", "log_std", "v_min", "v_max", "prior", "lora_alpha", "priority_alpha")
-_AT_START += ("sde_log_std",)
-_AT_START += ("bin_limit", "desired_return", "checkpoint_seconds", "target_return", "worker_timeout")
+# Real numbers that may change on resume, and are read only then.
+_AT_START = ("desired_return", "checkpoint_seconds", "target_return", "worker_timeout")
 _ENV = "env."
 Holder = tuple[dict[str, Any], str, Varying]
 Curve = tuple[list[int], list[float]]
@@ -120,7 +119,8 @@ def _checked(algorithm: str, config: Config, name: str) -> float:
     for value in (min(values), max(values)):
         changed = settings.validate(algorithm, type(config), others | {name: value}, {name: " in schedules"})
     highest = getattr(changed, name)
-    if name in _AT_START or not (isinstance(highest, float) or name in _COUNTS):
+    varies = isinstance(highest, float) and on_resume(type(config), name) is not OnResume.FIXED
+    if name in _AT_START or not (varies or name in _COUNTS):
         raise RunError(f"{name} is fixed when a run starts, so it cannot have a schedule.")
     return highest
 

@@ -7,7 +7,7 @@ from typing import Any
 from rl_collectors import Explorer
 
 from ..capture.captured import Capture
-from ..capture.opting_in import foreign_code
+from ..capture.opting_in import foreign_code, is_ours
 from ..capture.watching import Watch
 from ..errors import RunError
 
@@ -79,7 +79,9 @@ class FastPath:
             return self.obstacle
         if config.device != "cpu":
             return None  # The setting vouches for the update.
-        return self.obstacle or (None if self._algorithm.capturable else "its batches vary in shape")
+        if self._algorithm.capturable or (self.obstacle and not is_ours(type(self._algorithm))):
+            return self.obstacle
+        return "its batches vary in shape"
 
     def refresh(self) -> None:
         """After code that is not ours has run: starts afresh if it changed the algorithm."""

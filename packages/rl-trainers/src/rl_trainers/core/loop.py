@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from ..capture.opting_in import is_ours
 from ..config.schedules import Schedules
 from ..data.rollouts import Rollouts
-from ..errors import NotFinite
+from ..errors import Diverged, NotFinite
 from ..optim import distributed
 from ..runs.metrics import finite_numbers
 from .algorithm import Metrics, Source
@@ -154,7 +154,7 @@ class Loop:
             # A loss that is not finite has just spoiled the weights, so they say nothing of its cause.
             if updating and isinstance(error, NotFinite):
                 fault = fault_in_normalizers(snapshot.get("weights", {}), self._algorithm)
-                fault = fault if "on finite data" in str(error) else None
+                fault = fault if isinstance(error, Diverged) else None
             else:
                 fault = self._state.fault(snapshot)
         except RuntimeError:  # A GPU that has failed answers nothing more.

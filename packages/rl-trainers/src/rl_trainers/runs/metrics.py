@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from ..errors import NotFinite
+from ..errors import Diverged, NotFinite
 
 RECENT_EPISODES = 20
 _HUGE = 1e15
@@ -91,7 +91,7 @@ def finite_numbers(metrics: Mapping[str, Any], batch: TensorDict | None) -> dict
             if batch is not None:
                 require_finite(batch)
                 _require_moderate(batch, f"{name} is {value}")
-            raise NotFinite(f"{name} is {value} on finite data; a lower --lr may help")
+            raise Diverged(f"{name} is {value} on finite data; a lower --lr may help")
     return numbers
 
 

@@ -89,7 +89,8 @@ class Sweep:
     def _finish(self, jobs: Sequence[Job]) -> None:
         left = [job for job in jobs if not job.done]
         done = len(jobs) - len(left)
-        self._progress.say(f"{len(jobs)} runs in {self.path}" + f", of which {done} are done" * bool(done))
+        runs = f"{len(jobs)} run{'s' * (len(jobs) > 1)}"
+        self._progress.say(f"{runs} in {self.path}" + f", {done} done already" * bool(done))
         self._submit(left)
         if self.options.detach and left:
             self._progress.say(f"{len(left)} are with Slurm. For their results, give the command again.")
