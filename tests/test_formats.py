@@ -13,7 +13,7 @@ import rl_envs
 import rl_specs as s
 from rl_buffers import Forest, ReplayBuffer, TensorMap, datasets
 from rl_collectors import Collector
-from rl_trainers import RunError, Trainer
+from rl_trainers import RunError, Trainer, cli
 from rl_trainers.evolution import Population
 
 FORMATS = Path(__file__).with_name("formats")
@@ -95,8 +95,14 @@ def logged(run):
         return [(int(row["steps"]), row["train_seconds"]) for row in csv.DictReader(file)]
 
 
-@pytest.mark.parametrize("run", ["ppo", "dqn", "sac", "iql", "mappo", "grpo", "population/best"])
+def require_stored(path):
+    if not Path(path).exists():
+        pytest.skip(f"This format's release could not write {path}.")
+
+
+@pytest.mark.parametrize("run", ["ppo", "dqn", "sac", "iql", "mappo", "grpo", "sharded", "population/best"])
 def test_a_run_has_its_policy_and_trains_on(recorded, run):
+    require_stored(run)
     then, rows = recorded["runs"][run], logged(run)
     trainer = Trainer.load(run, steps=2 * then["steps"])
     assert trainer.steps == then["steps"]
@@ -122,6 +128,7 @@ def unpacked(request, tmp_path_factory):
 @pytest.mark.parametrize("name", EVERY["RUNS"])
 def test_a_run_of_every_algorithm_opens_plays_the_same_and_trains_on(unpacked, monkeypatch, name):
     monkeypatch.chdir(unpacked)
+    require_stored(f"algorithms/{name}")
     run, then = f"algorithms/{name}", json.loads(Path("algorithms/recorded.json").read_text())[name]
     trainer, rows = Trainer.load(run, steps=2 * then["steps"]), logged(run)
     assert (trainer.steps, trainer.algorithm.updates) == (then["steps"], then["updates"])
@@ -137,10 +144,20 @@ def test_a_run_of_every_algorithm_opens_plays_the_same_and_trains_on(unpacked, m
     assert all(size != before[part] for part, size in EVERY["sizes"](later).items())
 
 
+def test_a_sweep_keeps_its_results_and_adds_a_seed(recorded):
+    require_stored("sweep")
+    (before,) = csv.DictReader(Path("sweep/results.csv").read_text().splitlines())
+    assert cli.main([*MAKE["SWEEP"].split(), "--seed", "1", "2"]) == 0
+    kept, added = csv.DictReader(Path("sweep/results.csv").read_text().splitlines())
+    assert kept.items() >= before.items()
+    assert (added["seed"], added["status"]) == ("2", "done")
+
+
 def test_the_best_checkpoint_loads(recorded):
-    best = json.loads(Path("ppo/summary.json").read_text())["best_eval_return"]
+    summary = json.loads(Path("ppo/summary.json").read_text())
+    best, chosen_on = summary["best_eval_return"], 2**32 + (2**31 + 2**16) * (summary["format"] > 1)
     trainer = Trainer.load("ppo", checkpoint="best")
-    assert trainer.evaluate(seed=trainer.config.seed + 2**32) == pytest.approx([best], rel=1e-3)
+    assert trainer.evaluate(seed=trainer.config.seed + chosen_on) == pytest.approx([best], rel=1e-3)
     assert trainer.evaluate() != pytest.approx([best], rel=1e-3)  # Not the episode that chose it.
 
 

@@ -8,6 +8,7 @@ Run it once for a new format. The folders of released formats are never made aga
 import contextlib
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from tensordict import TensorDict
 import rl_buffers as b
 import rl_specs as s
 import rl_trainers
-from rl_trainers import evolution, offline
+from rl_trainers import cli, evolution, offline
+from rl_trainers.runs.state_file import load_state, save_state
 
 SMALL = {"steps": 16, "num_envs": 2, "rollout_steps": 4, "hidden": [4], "log_every": 8, "eval_episodes": 1}
 REPLAY = SMALL | {"buffer_size": 32, "batch_size": 4, "warmup_steps": 8}
@@ -32,6 +34,7 @@ RUNS = {
     "grpo": {"model": "model", "task": "prompts.jsonl", "reward": "exact", "steps": 2, "lr": 0.05}
     | {"lora_rank": 1, "lora_modules": ["v_proj"], "batch_size": 4, "max_new_tokens": 1, "threads": 1},
 }
+SWEEP = "sweep a2c --env native/CartPole-v1 --hidden [4] --num-envs 2 --steps 16 --out sweep"
 
 
 def counting(steps=12):
@@ -134,8 +137,18 @@ def described(trainer):
     }
 
 
+def write_sharded():
+    Path("sharded.yaml").write_text(json.dumps(RUNS["grpo"] | {"shard": True}))
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
+    train = "-m rl_trainers train grpo --config sharded.yaml --out sharded"
+    subprocess.run([sys.executable, *torchrun.split(), *train.split()], check=True)
+    Path("sharded.yaml").unlink()
+    return described(rl_trainers.Trainer.load("sharded"))
+
+
 def write_runs():
-    runs = {}
+    assert cli.main([*SWEEP.split(), "--seed", "1"]) == 0
+    runs = {"sharded": write_sharded()}
     for name, settings in RUNS.items():
         runs[name] = described(rl_trainers.train(name, out=name, quiet=True, **settings))
         if name == "ppo":
@@ -151,10 +164,13 @@ def make_portable():
     """Paths become relative to this folder, from which the tests open the runs."""
     here = str(Path.cwd())
     for path in list(Path().rglob("*")):
-        if path.name in (".lock", "README.md"):
+        if path.name.endswith((".lock", ".log", "README.md")):
             path.unlink()
         elif path.suffix in (".yaml", ".json"):
             path.write_text(path.read_text("utf-8").replace(f"{here}/", ""), "utf-8")
+        elif path.suffix == ".safetensors" and here.encode() in path.read_bytes():
+            state = load_state(path)
+            save_state(state | {"settings": state["settings"].replace(f"{here}/", "")}, path)
         assert not path.is_file() or here.encode() not in path.read_bytes(), path
 
 

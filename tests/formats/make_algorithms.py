@@ -52,6 +52,8 @@ def team(**options):
 RUNS = {
     "ppo": SMALL | cue(action="hybrid", masked=True, delay=2) | SEQUENCES | {"memory": "lstm", "epochs": 1},
     "ppo.adaptive": SMALL | PENDULUM | {"kl_target": 0.01, "value_clip": 0.2, "curiosity": 0.1, "epochs": 2},
+    "ppo.constrained": SMALL | {"env": "FrozenLake-v1", "cost_key": "prob", "cost_limit": 0.1, "epochs": 1},
+    "pqn": SMALL | cue(masked=True) | {"epochs": 1},
     "a2c": SMALL
     | cue(observation="pixels")
     | PIXELS
@@ -73,6 +75,8 @@ RUNS = {
     "rainbow": REPLAY | CARTPOLE | {"atoms": 3, "normalize_observations": True},
     "sac": REPLAY | PENDULUM | {"prioritized": True, "schedules": {"lr": {0: 0.03, 64: 0.01}}},
     "sac.discrete": REPLAY | cue(masked=True) | {"encoder": "mlp", "latent_size": 4},
+    "sac.sde": REPLAY | PENDULUM | {"sde": True},
+    "xqc": REPLAY | PENDULUM | {"atoms": 3},
     "ddpg": REPLAY | PENDULUM | {"noise": "ornstein-uhlenbeck", "accumulate": 3},
     "td3": REPLAY | cue(action="hybrid") | {"critic_norm": "layer", "optimizer": "lion"},
     "redq": REPLAY | PENDULUM | {"critics": 3, "policy_delay": 2},
@@ -110,6 +114,8 @@ RUNS = {
     "dpo": PAIRS,
     "reward-model": PAIRS,
     "ilql": REPLIES,
+    "kto": PAIRS,
+    "distill": TEXT | {"dataset": "algorithms/replies.jsonl", "teacher": "algorithms/grpo/model"},
 }
 
 
