@@ -157,3 +157,17 @@ def test_classes_serve_as_the_algorithm_and_the_encoder(tmp_path):
     again = Trainer.load(tmp_path, algorithm=Mine, encoder=Net, steps=128)
     assert again.evaluate() == trainer.evaluate()
     assert type(again.run(quiet=True).algorithm) is Mine
+
+
+@pytest.mark.parametrize(
+    ("transform", "size"),
+    [
+        ({"Flatten": {"key": "observation.achieved_goal", "out": "observation.copy"}}, 3),
+        ({"Flatten": {"key": ["observation", "achieved_goal"], "out": ["observation", "copy"]}}, 3),
+        ({"Concatenate": {"keys": "observation.achieved_goal", "out": "observation.copy"}}, 3),
+        ({"Concatenate": {"keys": ["observation.achieved_goal"] * 2, "out": "observation.copy"}}, 6),
+    ],
+)
+def test_a_transform_takes_nested_keys_as_a_config_writes_them(ppo, transform, size):
+    trainer = ppo(env="probe/BitFlip", env_options={"bits": 3}, transforms=[transform])
+    assert Trainer.load(trainer.path).algorithm.task.observation_spec["copy"].shape == (size,)

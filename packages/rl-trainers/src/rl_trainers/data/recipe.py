@@ -2,10 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import rl_envs
 from rl_envs import Env, Transform, transforms
@@ -140,7 +140,7 @@ def make_transforms(parts: Parts, preprocess: Preprocess) -> list[Transform]:
     for name, options in named(parts):
         make = _transform_maker(name)
         try:
-            made = make(**options)
+            made = make(**(_with_nested_keys(make, options) if name in transforms.__all__ else options))
         except (TypeError, ValueError) as error:
             raise RunError(f"Cannot make the transform {name}: {error}") from error
         made = list(made) if isinstance(made, list | tuple) else [made]
@@ -148,6 +148,25 @@ def make_transforms(parts: Parts, preprocess: Preprocess) -> list[Transform]:
             raise RunError(f"{name} gives no rl_envs.Transform. A Gymnasium wrapper belongs in wrappers.")
         chain += made
     return chain
+
+
+def _with_nested_keys(make: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    """A config has no tuples. It writes a nested key with dots, or as a list."""
+
+    def key(given: Any) -> Any:
+        names = given.split(".") if isinstance(given, str) else given
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            return given
+        return names[0] if len(names) == 1 else tuple(names)
+
+    options = dict(options)
+    for name, parameter in _parameters(make).items():
+        if name in options and tuple[str, ...] in get_args(parameter.annotation):
+            options[name] = key(options[name])
+        elif name in options and parameter.annotation == Sequence[str | tuple[str, ...]]:
+            keys = [options[name]] if isinstance(options[name], str) else options[name]
+            options[name] = [key(each) for each in keys]
+    return options
 
 
 def _transform_maker(name: str) -> Callable[..., Any]:
