@@ -120,10 +120,8 @@ def jax(session: nox.Session) -> None:
     heavy(session, f"{ENVS}/test_env_adapters_jax.py")
 
 
-@nox.session
-def meltingpot(session: nox.Session) -> None:
-    """Melting Pot from its source. Its own build downloads the bots, which substrates do not need."""
-    install(session, "render", "test")
+def install_melting_pot(session: nox.Session) -> None:
+    """From its source. Its own build downloads the bots, which substrates do not need."""
     session.install(
         "dmlab2d", "chex", "dm-tree", "immutabledict", "ml-collections", "networkx", "reactivex", "setuptools"
     )
@@ -132,6 +130,13 @@ def meltingpot(session: nox.Session) -> None:
     session.run("pip", "download", "-d", str(folder), *source)
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
     session.env["PYTHONPATH"] = str(next(folder.glob("*/meltingpot")).parent.absolute())
+
+
+@nox.session
+def meltingpot(session: nox.Session) -> None:
+    """Melting Pot on dmlab2d."""
+    install(session, "render", "test")
+    install_melting_pot(session)
     heavy(session, f"{ENVS}/test_env_melting_pot.py")
 
 
@@ -203,6 +208,7 @@ def learn(session: nox.Session) -> None:
     install(session, f"{TESTED},dm-control", "fixtures", "tasks")
     # d3rlpy pins an older Gymnasium, and runs with ours.
     session.install("--no-deps", "d3rlpy==2.8.1", "gym")
+    install_melting_pot(session)
     session.run("python", "benchmarks/learn.py", *session.posargs)
 
 
