@@ -1,8 +1,12 @@
 """Three miners in Melting Pot's coop_mining, each of which sees one pixel for each cell around it."""
 
+import csv
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
+
+import rl_trainers
 
 from . import Row
 
@@ -15,10 +19,21 @@ def mine() -> object:
     return substrate.build("coop_mining", roles=["default"] * 3)
 
 
+def reward_rate(row: Row, seed: int, folder: Path) -> float:
+    """For 1,000 steps in the second half of training. Without exploration, the miners earn little."""
+    rl_trainers.train(row.algorithm, steps=row.steps, seed=seed, out=folder, quiet=True, **row.settings)
+    with (folder / "metrics.csv").open() as file:
+        late = [
+            each for each in csv.DictReader(file) if each["return"] and 2 * int(each["steps"]) > row.steps
+        ]
+    return 1000 * sum(float(each["return"]) for each in late) / sum(float(each["length"]) for each in late)
+
+
 SETTINGS = {"env": mine, "transforms": [{"Resize": {"size": 11, "key": "observation.player.RGB"}}]}
 SETTINGS |= {"observation_keys": ["RGB"], "num_envs": 4, "rollout_steps": 64, "minibatch_size": 128}
-SETTINGS |= {"epochs": 2, "lr": 1e-3, "gamma": 0.9, "eval_max_steps": 1000}
+SETTINGS |= {"epochs": 2, "lr": 1e-3, "gamma": 0.9}
+BOTH = {"first_seed": 101, "measure": reward_rate}
 ROWS = [
-    Row("ippo", "coop_mining", steps, 10, SETTINGS, variant, not steps, first_seed=101, episodes=4)
-    for steps, variant in ((0, "untrained"), (80_000, ""))
+    Row("ippo", "coop_mining", 16_000, 50, SETTINGS | {"lr": 1e-12}, "not learning", True, **BOTH),
+    Row("ippo", "coop_mining", 80_000, 50, SETTINGS, **BOTH),
 ]
