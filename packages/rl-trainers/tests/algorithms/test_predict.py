@@ -42,7 +42,7 @@ def test_every_algorithm_predicts_what_its_policy_does_in_the_env(name, tiny):  
     agent, state = trainer.algorithm, None
     with agent.task.maker(3)() as env:
         rollout = env.seed(0).rollout(12, agent.actor_policy.eval())
-    agent.train()
+    modes = [module.training for module in agent.train().modules()]
     for step in rollout.unbind(1):
         shown = to_arrays(from_tensordict(step))
         observation, mask, action = shown["observation"], shown.get("action_mask"), shown["action"]
@@ -56,7 +56,7 @@ def test_every_algorithm_predicts_what_its_policy_does_in_the_env(name, tiny):  
         found, state = trainer.predict(observation, state, shown["is_init"], action_masks=mask)
         map_leaves(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5, strict=True), action, found)
         trainer.predict(observation, state, deterministic=False, action_masks=mask)
-    assert all(module.training for module in agent.actor_policy.modules())
+    assert [module.training for module in agent.modules()] == modes
 
 
 class Odd(gymnasium.Env):

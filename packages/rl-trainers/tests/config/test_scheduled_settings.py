@@ -9,6 +9,7 @@ from tiny_runs import RUNS, files, tiny  # noqa: F401
 
 from rl_trainers import RunError
 from rl_trainers.config import settings
+from rl_trainers.config.changes import OnResume, on_resume
 from rl_trainers.config.schedules import _AT_START, _COUNTS
 
 # Switching one of these on needs another env, or switches other settings off.
@@ -30,7 +31,9 @@ def schedulable(trainer):
         if name in _COUNTS:
             # In training on a text dataset, epochs is another way to give steps, and is unset.
             found |= {name: (value, value + 1)} if value else {}
-        elif name not in _AT_START and (value or name not in LEFT_OFF) and isinstance(value, float | None):
+        elif name in _AT_START or on_resume(type(trainer.config), name) is OnResume.FIXED:
+            continue
+        elif (value or name not in LEFT_OFF) and isinstance(value, float | None):
             value = value if value and value != 1 else 0.5
             if higher := [each for each in (value + 1, (value + 1) / 2) if valid(name, each)]:
                 found[name], values[name] = (value, higher[0]), value

@@ -19,6 +19,7 @@ from rl_envs.columns import (
     to_device,
     to_tensordict,
 )
+from rl_objectives.nn import BatchRenorm
 
 from ..capture.captured import Capture
 from ..capture.opting_in import foreign_code
@@ -119,9 +120,9 @@ def _step(policy: nn.Module, training: bool, state: Columns, count: int) -> Colu
 
 
 def _set_mode(module: Any, training: bool, switched: list[dict[str, Any]]) -> None:
-    """As `module.train` but ten times as fast. An encoder's batch statistics never get to see these steps."""
+    """As `module.train` but ten times as fast. Batch statistics never get to see these steps."""
     attributes = vars(module)
-    training = training and not isinstance(module, Encoder)
+    training = training and not isinstance(module, (Encoder, BatchRenorm))
     if attributes["training"] != training:
         attributes["training"] = training
         switched.append(attributes)
