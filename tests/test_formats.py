@@ -18,6 +18,7 @@ from rl_trainers.evolution import Population
 
 FORMATS = Path(__file__).with_name("formats")
 RELEASED = sorted(int(path.name) for path in FORMATS.iterdir() if path.name.isdecimal())
+NEW_IN_FORMAT_2 = ("sharded", "sweep", "ppo.constrained", "pqn", "sac.sde", "xqc", "kto", "distill")
 MAKE = runpy.run_path(str(FORMATS / "make.py"))
 EVERY = runpy.run_path(str(FORMATS / "make_algorithms.py"))
 
@@ -96,8 +97,9 @@ def logged(run):
 
 
 def require_stored(path):
-    if not Path(path).exists():
-        pytest.skip(f"This format's release could not write {path}.")
+    """Any other file that is missing fails its test."""
+    if Path(path).name in NEW_IN_FORMAT_2 and json.loads(Path("ppo/summary.json").read_text())["format"] == 1:
+        pytest.skip(f"Release 0.1 could not write {path}.")
 
 
 @pytest.mark.parametrize("run", ["ppo", "dqn", "sac", "iql", "mappo", "grpo", "sharded", "population/best"])
