@@ -8,7 +8,6 @@ if a row misses its target.
 """
 
 import argparse
-import csv
 import importlib
 import json
 import multiprocessing
@@ -78,9 +77,8 @@ def report(row: Row, results: list[dict[str, float]], medians: dict[str, float])
 
 def curve(folder: Path) -> tuple[list[int], list[float]]:
     """The training return over the steps, if the run logged one."""
-    lines = (folder / "metrics.csv").read_text().splitlines() if (folder / "metrics.csv").exists() else []
-    logged = [each for each in csv.DictReader(lines) if each.get("return")]
-    return [int(each["steps"]) for each in logged], [float(each["return"]) for each in logged]
+    returns = rows.logged(folder, "return") if (folder / "metrics.csv").exists() else {}
+    return list(returns), list(returns.values())
 
 
 def draw(chosen: list[Row], out: Path, file: Path) -> None:

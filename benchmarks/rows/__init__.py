@@ -1,5 +1,6 @@
 """The rows of `benchmarks/learn.py`. Each module here lists one family's as `ROWS`."""
 
+import csv
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,21 @@ def mean_return(row: "Row", seed: int, folder: Path) -> float:
     settings = {"env": row.env, "steps": row.steps, "seed": seed, **row.settings}
     trainer = rl_trainers.train(row.algorithm, out=folder, quiet=True, **settings)
     return statistics.fmean(trainer.evaluate(row.episodes))
+
+
+def random_return(row: "Row", seed: int, folder: Path) -> float:
+    import rl_envs
+    from rl_collectors import evaluate
+
+    with rl_envs.make(row.env, num_envs=row.episodes, **row.settings.get("env_options", {})) as env:
+        return evaluate(env, None, row.episodes, seed).mean_return
+
+
+def logged(folder: Path, column: str, after: float = 0) -> dict[int, float]:
+    """A column of the run's metrics.csv by the step, where it has a value past the step `after`."""
+    with (folder / "metrics.csv").open() as file:
+        filled = [each for each in csv.DictReader(file) if each.get(column)]
+    return {int(each["steps"]): float(each[column]) for each in filled if int(each["steps"]) > after}
 
 
 @dataclass(frozen=True)

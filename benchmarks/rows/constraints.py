@@ -4,7 +4,6 @@ Each step above the speed costs 1. The score is minus the mean cost of an episod
 training, with exploration: that is what the limit is on.
 """
 
-import csv
 import statistics
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import gymnasium
 
 import rl_trainers
 
-from . import Row
+from . import Row, logged
 
 LIMIT = 25
 
@@ -26,9 +25,7 @@ class SpeedLimit(gymnasium.Wrapper):
 def spared_cost(row: Row, seed: int, folder: Path) -> float:
     settings = {"env": row.env, "wrappers": [SpeedLimit], "track": {"cost": "sum"}, **row.settings}
     rl_trainers.train(row.algorithm, steps=row.steps, seed=seed, out=folder, quiet=True, **settings)
-    with (folder / "metrics.csv").open() as file:
-        last = [each for each in csv.DictReader(file) if int(each["steps"]) > 0.8 * row.steps]
-    return -statistics.fmean(float(each["episode/cost"]) for each in last if each["episode/cost"])
+    return -statistics.fmean(logged(folder, "episode/cost", 0.8 * row.steps).values())
 
 
 _PPO = {"lr_decay_steps": 500_000, "hidden": [64, 64], "num_envs": 4, "rollout_steps": 512}

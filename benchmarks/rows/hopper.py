@@ -4,7 +4,7 @@ Both libraries get the same networks, batches, learning rate, standardised obser
 and otherwise keep their defaults. A row's target is d3rlpy's median.
 """
 
-import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -15,7 +15,7 @@ import rl_trainers
 from rl_buffers import datasets
 from rl_trainers.offline import record
 
-from . import Row
+from . import Row, mean_return
 
 ENV, STEPS, HIDDEN, BATCH, LR = "Hopper-v5", 10_000, [64, 64], 128, 1e-3
 
@@ -37,9 +37,7 @@ def recorded_return(row: Row, seed: int, folder: Path) -> float:
 
 def our_return(row: Row, seed: int, folder: Path) -> float:
     settings = {"hidden": HIDDEN, "batch_size": BATCH, "lr": LR, "normalize_observations": True}
-    settings |= {"env": ENV, "dataset": recording(folder), "steps": row.steps, "seed": seed}
-    trainer = rl_trainers.train(row.algorithm, out=folder, quiet=True, **settings)
-    return statistics.fmean(trainer.evaluate(row.episodes))
+    return mean_return(replace(row, settings=settings | {"dataset": recording(folder)}), seed, folder)
 
 
 def d3rlpy_return(row: Row, seed: int, folder: Path) -> float:

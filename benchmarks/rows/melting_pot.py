@@ -1,6 +1,5 @@
 """Three miners in Melting Pot's coop_mining, each of which sees one pixel for each cell around it."""
 
-import csv
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,7 +7,7 @@ from unittest import mock
 
 import rl_trainers
 
-from . import Row
+from . import Row, logged
 
 
 def mine() -> object:
@@ -22,11 +21,8 @@ def mine() -> object:
 def reward_rate(row: Row, seed: int, folder: Path) -> float:
     """For 1,000 steps in the second half of training. Without exploration, the miners earn little."""
     rl_trainers.train(row.algorithm, steps=row.steps, seed=seed, out=folder, quiet=True, **row.settings)
-    with (folder / "metrics.csv").open() as file:
-        late = [
-            each for each in csv.DictReader(file) if each["return"] and 2 * int(each["steps"]) > row.steps
-        ]
-    return 1000 * sum(float(each["return"]) for each in late) / sum(float(each["length"]) for each in late)
+    reward, steps = (sum(logged(folder, name, row.steps / 2).values()) for name in ("return", "length"))
+    return 1000 * reward / steps
 
 
 SETTINGS = {"env": mine, "transforms": [{"Resize": {"size": 11, "key": "observation.player.RGB"}}]}

@@ -1,12 +1,10 @@
 """The multi-agent algorithms, with random play beside them on each task."""
 
-from pathlib import Path
-
 from torch.nn.functional import pad
 
 from rl_envs.transforms import Map
 
-from . import Row
+from . import Row, random_return
 
 NAVIGATION = {"env_options": {"n_agents": 3, "collisions": False}}
 DISCRETE = {"env_options": NAVIGATION["env_options"] | {"continuous_actions": False}}
@@ -23,14 +21,6 @@ class Muted(Map):
 
 
 MUTED = {"transforms": [Muted]}
-
-
-def random_return(row: Row, seed: int, folder: Path) -> float:
-    import rl_envs
-    from rl_collectors import evaluate
-
-    with rl_envs.make(row.env, num_envs=row.episodes, **row.settings.get("env_options", {})) as env:
-        return evaluate(env, None, row.episodes, seed).mean_return
 
 
 def random_play(env: str, target: float, settings: dict, variant: str = "", episodes: int = 32) -> Row:

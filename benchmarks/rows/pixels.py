@@ -2,8 +2,7 @@
 
 import gymnasium
 
-from . import Row
-from .multi_agent import random_return
+from . import Row, random_return
 
 ATARI = "ALE/Breakout-v5"
 _MINATAR = {"channels": [16], "kernels": [3], "strides": [1], "image_features": 128, "hidden": []}

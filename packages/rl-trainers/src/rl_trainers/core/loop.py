@@ -152,9 +152,10 @@ class Loop:
         try:
             snapshot = self._algorithm.snapshot()
             # A loss that is not finite has just spoiled the weights, so they say nothing of its cause.
-            if updating and isinstance(error, NotFinite):
+            if updating and isinstance(error, Diverged):
                 fault = fault_in_normalizers(snapshot.get("weights", {}), self._algorithm)
-                fault = fault if isinstance(error, Diverged) else None
+            elif updating and isinstance(error, NotFinite):
+                return
             else:
                 fault = self._state.fault(snapshot)
         except RuntimeError:  # A GPU that has failed answers nothing more.
