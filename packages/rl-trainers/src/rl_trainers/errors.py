@@ -23,6 +23,10 @@ class Damaged(RunError):
     """A file of a checkpoint is missing, cut short or changed. The message names it."""
 
 
+class CannotMake(RunError):
+    """The env, or a transform of it, cannot be made. The message says which."""
+
+
 class CannotWrite(RunError, OSError):
     """A file could not be written, as on a full disk. The message names it."""
 

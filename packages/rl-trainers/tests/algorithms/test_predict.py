@@ -181,3 +181,21 @@ def test_a_module_that_is_replaced_or_hooked_between_calls_takes_effect(create):
     policy.register_forward_hook(lambda *_: calls.append(1))
     assert [trainer.predict(observation)[0] for _ in range(4)][-1] == pytest.approx(before, abs=1e-5)
     assert len(calls) == 4
+
+
+def test_a_module_that_keeps_itself_in_eval_mode_stays_so_in_a_sampled_step(create):
+    modes = []
+
+    class Frozen(torch.nn.Module):
+        def train(self, mode=True):
+            return super().train(False)
+
+        def forward(self, x):
+            modes.append(self.training)
+            return x
+
+    trainer = create("sac", env="Pendulum-v1")
+    layers = next(m for m in trainer.algorithm.behaviour.modules() if isinstance(m, torch.nn.Sequential))
+    layers.append(Frozen().eval())
+    trainer.predict(np.ones(3, np.float32), deterministic=False)
+    assert modes == [False]

@@ -19,7 +19,6 @@ from rl_envs.columns import (
     to_device,
     to_tensordict,
 )
-from rl_objectives.nn import BatchRenorm
 
 from ..capture.captured import Capture
 from ..capture.opting_in import foreign_code
@@ -109,26 +108,30 @@ class Predictor:
 
 def _step(policy: nn.Module, training: bool, state: Columns, count: int) -> Columns:
     """The action, and what the policy carries to its next step."""
-    switched: list[dict[str, Any]] = []
-    _set_mode(policy, training, switched)
+    modes: list[tuple[dict[str, Any], bool]] = []
+    _set_mode(policy, training, modes)
     try:
         output = from_tensordict(policy(to_tensordict(state, (count,))))
     finally:
-        for attributes in switched:
-            attributes["training"] = not attributes["training"]
+        for attributes, before in reversed(modes):
+            attributes["training"] = before
     return {"action": output["action"], "next": output.get("next", {})}
 
 
-def _set_mode(module: Any, training: bool, switched: list[dict[str, Any]]) -> None:
-    """As `module.train` but ten times as fast. Batch statistics never get to see these steps."""
+def _set_mode(module: Any, training: bool, modes: list[tuple[dict[str, Any], bool]]) -> None:
+    """As `module.train` but ten times as fast. An encoder's batch statistics never see these steps."""
+    training = training and not isinstance(module, Encoder)
+    if type(module).train is not nn.Module.train:
+        modes += [(vars(each), each.training) for each in module.modules()]
+        module.train(training)
+        return
     attributes = vars(module)
-    training = training and not isinstance(module, (Encoder, BatchRenorm))
     if attributes["training"] != training:
+        modes.append((attributes, not training))
         attributes["training"] = training
-        switched.append(attributes)
     for child in attributes["_modules"].values():
         if child is not None:
-            _set_mode(child, training, switched)
+            _set_mode(child, training, modes)
 
 
 def _carried(state: Any, count: int) -> Columns:

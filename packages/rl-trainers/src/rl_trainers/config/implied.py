@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import RunError
+from ..errors import CannotMake, RunError
 from .objects import Label, is_label, labelled, run_path
 
 _ENV = ("env", "env_options", "wrappers")
@@ -90,7 +90,7 @@ def _size_made(function: Callable[..., Any], options: Any) -> int | None:
         example = function(**options)
     except Exception as error:
         # The user's code may fail with any kind of exception.
-        raise RunError(f"Cannot make the env: {error}") from error
+        raise CannotMake(f"Cannot make the env: {error}") from error
     size = batch_size(example)
     for each in example if isinstance(example, list | tuple) else [example]:
         if hasattr(each, "close"):

@@ -32,15 +32,16 @@ class Loop:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: object,
+        state: RunState,
+        schedules: Schedules,
         callbacks: Sequence[Callback],
         signals: Signals,
         evaluate: Callable[[], dict[str, float]],
     ) -> None:
         self._trainer, self._callbacks, self._signals, self._evaluate = trainer, callbacks, signals, evaluate
-        self._state: RunState = trainer._state
-        self._schedules: Schedules = trainer._schedules
-        self._algorithm, self._config, self._tally = trainer.algorithm, trainer.config, self._state.tally
+        self._state, self._schedules = state, schedules
+        self._algorithm, self._config, self._tally = state.algorithm, state.config, state.tally
         self._leading, self._alone = distributed.rank() == 0, distributed.world_size() == 1
         self._judge = Judge(self._state, evaluate)
         self._judge.resume()
@@ -98,7 +99,7 @@ class Loop:
             elif logs:
                 self._log({})
             due = tally.seconds["train"] - saved_at >= config.checkpoint_seconds
-            wishes = distributed.all_gather((self._trainer._stopping or bool(self._signals.received), due))
+            wishes = distributed.all_gather((self._state.stopping or bool(self._signals.received), due))
             stopping, due = map(any, zip(*wishes, strict=True))
             if due:
                 self._save(source)
@@ -106,12 +107,10 @@ class Loop:
 
     def _advance_while_nothing_is_due(self, source: Source, since: int, total: int, until: float) -> None:
         """An off-policy step takes little longer than all the questions that the loop asks after it."""
-        config, tally, trainer = self._config, self._tally, self._trainer
+        config, tally, state = self._config, self._tally, self._state
         intervals = filter(None, (config.log_every, config.eval_every))
         due = min(total, *((since // interval + 1) * interval for interval in intervals))
-        while (
-            tally.steps < due and not (source.finished or trainer._stopping) and time.perf_counter() < until
-        ):
+        while tally.steps < due and not (source.finished or state.stopping) and time.perf_counter() < until:
             self._advance(source)
 
     def _say_what_is_captured(self) -> None:
@@ -195,7 +194,7 @@ class Loop:
 
     def _stop_early(self, reason: str) -> None:
         self._report.say(f"Stopping at step {self._tally.steps:,}: {reason}.")
-        self._trainer.stop()
+        self._state.stopping = True
 
     def _log(self, extra: dict[str, float]) -> None:
         row = self._counters() | self._tally.drain() | extra

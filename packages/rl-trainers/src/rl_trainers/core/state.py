@@ -30,6 +30,8 @@ class RunState:
     def __init__(self, name: str, config: Config, algorithm: Algorithm, randomness: Randomness) -> None:
         self.name, self.config, self.algorithm, self.randomness = name, config, algorithm, randomness
         self.tally, self.replaced = Tally(), dict[str, Any]()
+        self.stopping = False
+        """Whether the loop is to save and return once the present batch is done."""
         self._leading = distributed.rank() == 0
         self._infinite = faults.meant_to_be_infinite(algorithm)
         self._origin: Path | None = None

@@ -48,7 +48,7 @@ class Trainer:
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
         self._leading = distributed.rank() == 0
-        self._stopping = self._created = False
+        self._created = False
         self._predictor: Any = None
         self._randomness = Randomness(config.seed, config.device)
         self._schedules = Schedules(name, config)
@@ -196,7 +196,7 @@ class Trainer:
 
     def stop(self) -> None:
         """Makes `run` save a checkpoint and return, once the present batch is done."""
-        self._stopping = True
+        self._state.stopping = True
 
     def run(
         self, until: int | None = None, *, quiet: bool = False, callbacks: Iterable[Callback] = ()
@@ -205,7 +205,7 @@ class Trainer:
         total = self.config.steps if until is None else until
         require_sound_criteria(self.config)
         require_data_to_fit(self.config, self.algorithm)
-        self._stopping = False
+        self._state.stopping = False
         with ExitStack() as stack:
             if self._leading:
                 stack.enter_context(self._folder.locked())
@@ -214,7 +214,7 @@ class Trainer:
             stack.enter_context(self._state.training())
             stack.enter_context(self._own_torch())
             signals = stack.enter_context(Signals())
-            loop = Loop(self, callbacks, signals, self._evaluation)
+            loop = Loop(self, self._state, self._schedules, callbacks, signals, self._evaluation)
             self.algorithm._fast_path = loop.fast_path
             stack.callback(setattr, self.algorithm, "_fast_path", None)
             opened = ExitStack()

@@ -7,7 +7,7 @@ from typing import Any
 import rl_envs
 from rl_envs import Env
 
-from ..errors import RunError
+from ..errors import CannotMake, RunError
 from .recipe import Recipe, is_single
 
 _ONE_COPY = "If only one copy of it can exist, set num_envs: 1, workers: 0 and single_instance: true."
@@ -97,7 +97,7 @@ class Copies:
                 self._keep_to_one(recipe, error)
                 return first
             first.close()
-            raise RunError(f"Cannot make {count:,} copies of {recipe.env}: {error}. {_ONE_COPY}") from error
+            raise CannotMake(f"Cannot make {count:,} copies of {recipe.env}: {error}. {_ONE_COPY}") from error
 
     def _keep_to_one(self, recipe: Recipe, error: Exception) -> None:
         self._single = True

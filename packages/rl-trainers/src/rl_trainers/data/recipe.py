@@ -13,7 +13,7 @@ from rl_envs import Env, Transform, transforms
 from ..config import plugins
 from ..config.objects import Label, is_label, object_of
 from ..config.shaping import Parts, named
-from ..errors import RunError, unknown
+from ..errors import CannotMake, RunError, unknown
 
 Preprocess = Literal["none", "atari"]
 ATARI_FRAMES = 4
@@ -142,7 +142,7 @@ def make_transforms(parts: Parts, preprocess: Preprocess) -> list[Transform]:
         try:
             made = make(**(_with_nested_keys(make, options) if name in transforms.__all__ else options))
         except (TypeError, ValueError) as error:
-            raise RunError(f"Cannot make the transform {name}: {error}") from error
+            raise CannotMake(f"Cannot make the transform {name}: {error}") from error
         made = list(made) if isinstance(made, list | tuple) else [made]
         if not all(isinstance(each, Transform) for each in made):
             raise RunError(f"{name} gives no rl_envs.Transform. A Gymnasium wrapper belongs in wrappers.")

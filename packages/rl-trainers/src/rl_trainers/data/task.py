@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rl_envs import Env, EnvError, EnvSpecs, Transform
 
 from ..config.shaping import Parts
-from ..errors import RunError
+from ..errors import CannotMake, RunError
 from . import saved_specs
 from .copies import Copies
 from .fitting import misfit
@@ -181,10 +181,11 @@ def _evaluated(recipe: Recipe, config: Any) -> Recipe:
 def _making() -> Iterator[None]:
     try:
         yield
+    except CannotMake:
+        raise
     except Exception as error:
         # Simulators refuse a wrong id or option with any kind of exception.
-        said = isinstance(error, RunError) and str(error).startswith("Cannot make")
-        raise RunError(str(error) if said else f"Cannot make the env: {str(error) or repr(error)}") from error
+        raise CannotMake(f"Cannot make the env: {str(error) or repr(error)}") from error
 
 
 def _make(

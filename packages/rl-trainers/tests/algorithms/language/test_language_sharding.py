@@ -1,5 +1,6 @@
 """Sharded runs on two processes against one. This process is rank 0, and this file run as a script rank 1."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from transformers import AutoTokenizer
 from rl_llm import load_model
 from rl_trainers import RunError, Trainer
 from rl_trainers.algorithms.language.sharding import whole
+from rl_trainers.core import state
 
 # One row to a pass, so that the ranks make unlike numbers of them.
 COMMON = {"batch_size": 3, "micro_batch_tokens": 4}
@@ -74,12 +76,16 @@ def as_rank(folder, rank):
             "distill", folder / "distill", shard=True, steps=2, batch_size=3, max_new_tokens=6
         ).evaluate()
         task.train("grpo", folder / "ahead", shard=True, steps=2, max_staleness=1)
-        for name in ("two, one", "two, two"):
+        for name in ("two, one", "two, two", "killed"):
             task.train("sft", folder / name, steps=2, **RESUMED)
         for name in ("one, two", "two, two"):
             found[name] = gathered(Trainer.load(folder / name, steps=4).run(quiet=True))
         found["held"] = sum(each.to_local().numel() for each in trainer.algorithm.model.parameters())
         dist.barrier()
+        if rank:
+            state.save_shards = lambda *_: os._exit(0)
+        with pytest.raises((RunError, RuntimeError), match=r"(?i)connection|closed|reset"):
+            Trainer.load(folder / "killed", steps=4).run(quiet=True)
     return task, batches, found, trainer
 
 
@@ -137,6 +143,13 @@ def test_a_run_goes_on_with_another_number_of_processes(two):
     files = [each for each in (folder / "two, two/checkpoint").rglob("*") if each.is_file()]
     assert {each.suffix for each in files} == {".safetensors"}
     assert len(list((folder / "two, two/checkpoint").glob("best-shards*"))) == 1
+
+
+def test_a_rank_that_dies_in_a_save_leaves_the_checkpoint_before(two):
+    folder, _, _, found, _ = two
+    trainer = Trainer.load(folder / "killed", steps=4)
+    assert trainer.steps == 2
+    close(gathered(trainer.run(quiet=True)), found["two, two"])
 
 
 def test_a_missing_shard_is_named(two, tmp_path):
