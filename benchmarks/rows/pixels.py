@@ -18,7 +18,7 @@ def minatar_breakout() -> gymnasium.Env:
 
 ROWS = [
     Row("random", ATARI, 0, 5, control=True, seeds=1, episodes=30, measure=random_return),
-    Row("ppo", ATARI, 400_000, 5, variant="preset", first_seed=101, episodes=10),
+    Row("ppo", ATARI, 400_000, 5, variant="preset", first_seed=104, episodes=10),
     Row(
         "dqn",
         "MinAtar/Breakout-v1",

@@ -41,6 +41,17 @@ class Board(Cue):
         return codes.astype(self.observation_space.dtype)
 
 
+class Screen(Cue):
+    """A dark screen with a ball on one side."""
+
+    observation_space = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+
+    def look(self, random):
+        screen = np.zeros((1, 36, 36), np.uint8)
+        screen[0, 16:20, 8 + 16 * self.bit :][:, :4] = 255
+        return screen
+
+
 class Crowd(Cue):
     """Whether any of the units that are there lies far to the right. The padding misleads."""
 

@@ -1,5 +1,7 @@
 """Runs know an observation's entries by name, learn from every kind, and keep some for their critics."""
 
+import csv
+
 import numpy as np
 import pytest
 import torch
@@ -113,6 +115,15 @@ def test_each_kind_of_entry_is_learned_from(tmp_path, algorithm, env, settings):
         algorithm, env=f"cue_envs:{env}", out=tmp_path, steps=4096, quiet=True, **settings
     )
     assert np.mean(trainer.evaluate(200)) > 0.9
+
+
+@pytest.mark.heavy
+def test_ppo_soon_grows_sure_of_a_small_ball_on_a_dark_screen(tmp_path):
+    """From torch's own first weights, the entropy would only have fallen from 0.69 to 0.67."""
+    settings = {"num_envs": 8, "rollout_steps": 16, "hidden": [], "lr": 2.5e-4, "epochs": 4, "log_every": 512}
+    rl_trainers.train("ppo", env="cue_envs:Screen", out=tmp_path, steps=2048, quiet=True, **settings)
+    *_, last = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
+    assert float(last["entropy"]) < 0.5
 
 
 @pytest.mark.heavy

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from rl_objectives.losses import Keys, with_advantage
-from rl_objectives.nn import RunningMoments, init_orthogonal
+from rl_objectives.nn import ConvNet, RunningMoments, init_orthogonal
 
 from ...config.base import Fraction, NonNegative, Positive, Ranges, Real, Size
 from ...config.changes import Changeable, Fixed
@@ -20,6 +20,7 @@ from ...data.episodes import EpisodeSum
 from ...data.rollouts import Rollouts
 from ...networks.actions import Actions
 from ...networks.heads import Actor
+from ...networks.parts import Image
 from ...networks.policy import Policy
 from ..agent import Activation, Agent, AgentConfig
 from .sde import SDE, SDEActor, SDESettings
@@ -85,6 +86,8 @@ class OnPolicy(Agent):
     def __init__(self, config: OnPolicyConfig) -> None:
         super().__init__(config)
         self.trunk = self.make_trunk(copies=1 if config.shared_trunk else 2)
+        if config.network_version > 1:
+            self._strengthen_image_features()
         self.actions = Actions(self.task.action_spec)
         width = self.trunk.out_features
         actor = self._make_actor(width)
@@ -103,6 +106,12 @@ class OnPolicy(Agent):
             for copies in (self.trunk.encoders, self.trunk.memories):
                 lrs |= zip(copies, (config.actor_lr, config.critic_lr), strict=False)
         self.optimizer = self.make_optimizer(learned, eps=1e-5, module_lrs=lrs)
+
+    def _strengthen_image_features(self) -> None:
+        """With torch's first weights, a screen's features are too faint for the small last layer."""
+        for part in self.trunk.modules():
+            if type(part) is Image and isinstance(getattr(part, "network", None), ConvNet):
+                init_orthogonal(part.network)
 
     def _make_actor(self, features: int) -> nn.Module:
         def make_network(outputs: int) -> Any:
