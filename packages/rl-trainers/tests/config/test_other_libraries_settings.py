@@ -53,6 +53,14 @@ def test_a_zoo_file_is_translated_and_what_is_not_is_named(tmp_path, caplog):
     assert "ortho_init" in caplog.text
 
 
+def test_what_our_atari_preprocessing_leaves_out_is_named(tmp_path, caplog):
+    pytest.importorskip("ale_py")
+    block = "atari: {policy: CnnPolicy, frame_stack: 4, env_wrapper: [wrappers.AtariWrapper]}"
+    found = config(tmp_path, "ppo", block, env="ALE/Breakout-v5")
+    assert (found.preprocess, found.reward_clip, found.transforms) == ("atari", 1, ())
+    assert "at a lost life, and its FIRE" in caplog.text
+
+
 def test_counts_of_env_steps_become_counts_of_gradient_steps(tmp_path):
     found = config(tmp_path, "dqn", OFF_POLICY)
     assert (found.rollout_steps, found.updates_per_step, found.target_interval) == (256, 0.5, 5)

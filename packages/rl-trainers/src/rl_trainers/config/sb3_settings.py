@@ -146,6 +146,7 @@ class Translation:
             module, _, name = str(path).rpartition(".")
             if name == "AtariWrapper" and not options:
                 settings |= {"preprocess": "atari", "reward_clip": 1}
+                self.lost.append("AtariWrapper's end of an episode at a lost life, and its FIRE at the start")
             elif module.startswith(("stable_baselines3", "sb3_contrib", "rl_zoo3")):
                 self.lost.append(f"env_wrapper: {path} (if it is installed, add {module}:{name} to wrappers)")
             else:
