@@ -48,9 +48,21 @@ def return_without_preset(row: Row, seed: int, folder: Path) -> float:
 
 
 ROWS = [
-    Row(name, env, steps, peer, variant="no preset", measure=return_without_preset, **both)
+    replace(peer, target=peer, variant="no preset", measure=return_without_preset, first_seed=seed)
     for name, tasks in TASKS.items()
     for env, steps in tasks.items()
-    for both in [{"first_seed": 101, "episodes": 200 if env == "FrozenLake-v1" else 30}]
-    for peer in [Row(name, env, steps, None, variant="Stable-Baselines3", measure=sb3_return, **both)]
+    for seed, episodes in [(104 if name == "dqn" else 101, 200 if env == "FrozenLake-v1" else 30)]
+    for peer in [
+        Row(
+            name,
+            env,
+            steps,
+            None,
+            {},
+            "Stable-Baselines3",
+            first_seed=101,
+            episodes=episodes,
+            measure=sb3_return,
+        )
+    ]
 ]

@@ -7,6 +7,7 @@ from . import Row, random_return
 ATARI = "ALE/Breakout-v5"
 _MINATAR = {"channels": [16], "kernels": [3], "strides": [1], "image_features": 128, "hidden": []}
 _MINATAR |= {"encode_as": {"observation": "image"}, "batch_size": 32, "lr": 5e-4, "lr_decay_steps": 400_000}
+_MINATAR |= {"lr_floor": 0.05}
 
 
 def minatar_breakout() -> gymnasium.Env:

@@ -31,6 +31,22 @@ def test_a_given_value_beats_a_presets_schedule():
     assert (resolved(curiosity=0.5).curiosity, resolved(curiosity=0.5).schedules) == (0.5, {})
 
 
+@pytest.mark.parametrize(
+    ("given", "steps"),
+    [
+        ({}, 100_000),
+        ({"lr": 1e-4}, 0),
+        ({"learning_rate": 1e-4}, 0),
+        ({"schedules": {"lr": {0: 1e-3, 10: 1e-4}}}, 0),
+        ({"lr": 1e-4, "lr_decay_steps": 7}, 7),
+        ({"env": "ALE/Pong-v5"}, 0),
+    ],
+)
+def test_the_default_decay_of_dqn_leaves_a_chosen_learning_rate_alone(given, steps):
+    config = settings.resolve("dqn", find("dqn").Config, None, {"env": "Unheard-v0"} | given)
+    assert config.lr_decay_steps == steps
+
+
 CLEAN = "env: CartPole-v1\nlr: 3e-4\nsteps: 1e6\nnum_envs: 4\nsync: false\nhidden: [32, 16]\n"
 
 

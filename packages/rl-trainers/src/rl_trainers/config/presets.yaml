@@ -53,7 +53,7 @@
 
 - algorithms: [dqn]
   envs: [CartPole-v1, native/CartPole-v1]
-  settings: {steps: 50000, updates_per_step: 0.25, lr_decay_steps: 50000}
+  settings: {steps: 50000, updates_per_step: 0.25, lr_decay_steps: 50000, lr_floor: 0.05}
 
 - algorithms: [dqn]
   envs: [Acrobot-v1, native/Acrobot-v1, MountainCar-v0, native/MountainCar-v0, LunarLander-v3]

@@ -60,6 +60,9 @@ class TunedDQNConfig(DQNConfig):
     n_step: Size = 3
     dueling: bool = True
     normalize_observations: bool = True
+    lr_decay_steps: Changeable[Count] = 100_000
+    """Steps over which lr falls to lr_floor of itself. The default is 0, for no fall, if lr is set."""
+    lr_floor: Fraction = 0.1
 
 
 class DQN(OffPolicy):
