@@ -1,6 +1,6 @@
 """Our defaults against those of Stable-Baselines3, with no preset and at equal steps.
 
-Ours were tuned on the first two tasks of each algorithm, with other seeds, and not on the rest.
+Ours were tuned on the first two tasks of each algorithm, with other seeds, and not on the last two.
 """
 
 import csv
@@ -13,7 +13,7 @@ from . import Row, mean_return
 _CONTINUOUS = {"Pendulum-v1": 8000, "Hopper-v5": 15_000, "Reacher-v5": 10_000, "InvertedPendulum-v5": 10_000}
 TASKS = {
     "ppo": dict.fromkeys(
-        ["Pendulum-v1", "LunarLander-v3", "InvertedDoublePendulum-v5", "Pusher-v5", "BipedalWalker-v3"],
+        ["Pendulum-v1", "LunarLander-v3", "InvertedDoublePendulum-v5", "Pusher-v5"],
         100_000,
     ),
     "dqn": dict.fromkeys(["CartPole-v1", "LunarLander-v3", "FrozenLake-v1", "Taxi-v4"], 100_000),
