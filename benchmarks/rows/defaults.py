@@ -13,8 +13,7 @@ from . import Row, mean_return
 _CONTINUOUS = {"Pendulum-v1": 8000, "Hopper-v5": 15_000, "Reacher-v5": 10_000, "InvertedPendulum-v5": 10_000}
 TASKS = {
     "ppo": dict.fromkeys(
-        ["Pendulum-v1", "LunarLander-v3", "InvertedDoublePendulum-v5", "Pusher-v5"],
-        100_000,
+        ["Pendulum-v1", "LunarLander-v3", "InvertedDoublePendulum-v5", "Pusher-v5"], 100_000
     ),
     "dqn": dict.fromkeys(["CartPole-v1", "LunarLander-v3", "FrozenLake-v1", "Taxi-v4"], 100_000),
     "sac": _CONTINUOUS,
@@ -47,22 +46,13 @@ def return_without_preset(row: Row, seed: int, folder: Path) -> float:
     return mean_return(replace(row, env=f"gymnasium.envs:{row.env}"), seed, folder)
 
 
-ROWS = [
-    replace(peer, target=peer, variant="no preset", measure=return_without_preset, first_seed=seed)
-    for name, tasks in TASKS.items()
-    for env, steps in tasks.items()
-    for seed, episodes in [(104 if name == "dqn" else 101, 200 if env == "FrozenLake-v1" else 30)]
-    for peer in [
-        Row(
-            name,
-            env,
-            steps,
-            None,
-            {},
-            "Stable-Baselines3",
-            first_seed=101,
-            episodes=episodes,
-            measure=sb3_return,
-        )
-    ]
-]
+def beside_sb3(name: str, env: str, steps: int) -> Row:
+    episodes = 200 if env == "FrozenLake-v1" else 30
+    both = Row(name, env, steps, None, first_seed=101, episodes=episodes)
+    # Seeds 101 to 103 showed that dqn needs its learning rate to fall, so they count as tuning.
+    ours = replace(both, variant="no preset", first_seed=104 if name == "dqn" else 101)
+    theirs = replace(both, variant="Stable-Baselines3", measure=sb3_return)
+    return replace(ours, target=theirs, measure=return_without_preset)
+
+
+ROWS = [beside_sb3(name, env, steps) for name, tasks in TASKS.items() for env, steps in tasks.items()]
