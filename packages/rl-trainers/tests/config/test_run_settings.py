@@ -1,6 +1,7 @@
 import codecs
 
 import pytest
+from pydantic.dataclasses import dataclass
 
 from rl_trainers import RunError, Trainer
 from rl_trainers.config import settings
@@ -45,6 +46,14 @@ def test_a_given_value_beats_a_presets_schedule():
 def test_the_default_decay_of_dqn_leaves_a_chosen_learning_rate_alone(given, steps):
     config = settings.resolve("dqn", find("dqn").Config, None, {"env": "Unheard-v0"} | given)
     assert config.lr_decay_steps == steps
+
+
+def test_another_configs_default_decay_stays_when_lr_is_chosen():
+    @dataclass(frozen=True, kw_only=True)
+    class Decaying(find("ppo").Config):
+        lr_decay_steps: int = 50
+
+    assert settings.resolve("mine", Decaying, None, {"env": "Unheard-v0", "lr": 0.1}).lr_decay_steps == 50
 
 
 CLEAN = "env: CartPole-v1\nlr: 3e-4\nsteps: 1e6\nnum_envs: 4\nsync: false\nhidden: [32, 16]\n"

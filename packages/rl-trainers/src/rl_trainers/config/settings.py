@@ -98,14 +98,9 @@ def resolve(algorithm: str, config_type: type[Config], file: Path | None, flags:
     tuned = preset(algorithm, env if isinstance(env, str) else "")
     if "schedules" in tuned:  # One of them would override a value that is given.
         tuned["schedules"] = {name: each for name, each in tuned["schedules"].items() if name not in given}
-    return validate(algorithm, config_type, _keeping_lr(tuned | given, names), origins)
-
-
-def _keeping_lr(chosen: dict[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
-    """A default decay suits the default learning rate, and would shrink a chosen one unasked."""
-    schedules = chosen.get("schedules")
-    has_lr = "lr" in chosen or (isinstance(schedules, Mapping) and "lr" in schedules)
-    return {"lr_decay_steps": 0} | chosen if has_lr and "lr_decay_steps" in names else chosen
+    # A config may have defaults that depend on what is chosen.
+    chosen = getattr(config_type, "_with_defaults", dict)(tuned | given)
+    return validate(algorithm, config_type, chosen, origins)
 
 
 def validate(

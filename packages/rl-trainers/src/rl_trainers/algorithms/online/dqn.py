@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), double by default (van Hasselt et al., 2016)."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic.dataclasses import dataclass
@@ -63,6 +64,13 @@ class TunedDQNConfig(DQNConfig):
     lr_decay_steps: Changeable[Count] = 100_000
     """Steps over which lr falls to lr_floor of itself. The default is 0, for no fall, if lr is set."""
     lr_floor: Fraction = 0.1
+
+    @staticmethod
+    def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
+        """The default decay suits the default learning rate, and would shrink a chosen one unasked."""
+        schedules = chosen.get("schedules")
+        has_lr = "lr" in chosen or (isinstance(schedules, Mapping) and "lr" in schedules)
+        return {"lr_decay_steps": 0} | chosen if has_lr else chosen
 
 
 class DQN(OffPolicy):
