@@ -3,7 +3,7 @@
 import csv
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,10 @@ class Row:
     settings: dict[str, Any] = field(default_factory=dict)
     variant: str = ""
     control: bool = False
+    _: KW_ONLY
     seeds: int = 3
-    first_seed: int = 0
+    first_seed: int = 101
+    """Settings are tuned on seeds below 100."""
     episodes: int = 20
     measure: Callable[["Row", int, Path], float] = mean_return
     """Gets a folder that does not exist yet. What rows share, such as a dataset, may go beside it."""

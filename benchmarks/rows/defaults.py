@@ -47,7 +47,7 @@ def return_without_preset(row: Row, seed: int, folder: Path) -> float:
 
 def beside_sb3(name: str, env: str, steps: int) -> Row:
     episodes = 200 if env == "FrozenLake-v1" else 30
-    both = Row(name, env, steps, None, first_seed=101, episodes=episodes)
+    both = Row(name, env, steps, None, episodes=episodes)
     # Seeds 101 to 103 showed that dqn needs its learning rate to fall, so they count as tuning.
     ours = replace(both, variant="no preset", first_seed=104 if name == "dqn" else 101)
     theirs = replace(both, variant="Stable-Baselines3", measure=sb3_return)

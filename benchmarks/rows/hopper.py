@@ -71,8 +71,8 @@ def d3rlpy_return(row: Row, seed: int, folder: Path) -> float:
 ROWS = [
     Row("recorded", ENV, 0, None, variant="medium data", seeds=1, measure=recorded_return),
     *(
-        Row(name, ENV, STEPS, peer, variant="medium data", first_seed=101, measure=our_return)
+        Row(name, ENV, STEPS, peer, variant="medium data", measure=our_return)
         for name in ("iql", "td3-bc", "cql")
-        for peer in [Row(name, ENV, STEPS, None, variant="d3rlpy", first_seed=101, measure=d3rlpy_return)]
+        for peer in [Row(name, ENV, STEPS, None, variant="d3rlpy", measure=d3rlpy_return)]
     ),
 ]

@@ -28,8 +28,9 @@ def reward_rate(row: Row, seed: int, folder: Path) -> float:
 SETTINGS = {"env": mine, "transforms": [{"Resize": {"size": 11, "key": "observation.player.RGB"}}]}
 SETTINGS |= {"observation_keys": ["RGB"], "num_envs": 4, "rollout_steps": 64, "minibatch_size": 128}
 SETTINGS |= {"epochs": 2, "lr": 1e-3, "gamma": 0.9}
-BOTH = {"first_seed": 101, "measure": reward_rate}
 ROWS = [
-    Row("ippo", "coop_mining", 16_000, 50, SETTINGS | {"lr": 1e-12}, "not learning", True, **BOTH),
-    Row("ippo", "coop_mining", 80_000, 50, SETTINGS, **BOTH),
+    Row(
+        "ippo", "coop_mining", 16_000, 50, SETTINGS | {"lr": 1e-12}, "not learning", True, measure=reward_rate
+    ),
+    Row("ippo", "coop_mining", 80_000, 50, SETTINGS, measure=reward_rate),
 ]

@@ -49,12 +49,11 @@ ROWS = [
         60_000,
         0.6,
         SELF_PLAY | {"updates_per_step": 1 / 32},
-        seeds=1,
         episodes=400,
     ),
     random_play(LISTENER, -50, {}, episodes=100),
     Row("mappo", LISTENER, 400_000, -25, first_seed=104, episodes=100),
     Row("mappo", LISTENER, 400_000, -25, MUTED, "muted", True, first_seed=104, episodes=100),
     random_play(SPREAD, -64, {}, episodes=100),
-    Row("mappo", SPREAD, 1_000_000, -64, first_seed=101, episodes=100),
+    Row("mappo", SPREAD, 1_000_000, -64, episodes=100),
 ]

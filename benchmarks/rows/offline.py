@@ -64,12 +64,11 @@ def recorded_return(row: Row, seed: int, folder: Path) -> float:
 def rows(env: str, dataset: str, target: float, *runs: tuple[Any, ...]) -> list[Row]:
     """The dataset's own mean return, and then a row for each (algorithm, steps, must fail, settings)."""
     title, given = f"{dataset} data", {"dataset": dataset}
-    found = [Row("recorded", env, 0, target, given, title, dataset != "expert", 1, measure=recorded_return)]
+    is_control, learning = dataset != "expert", {"episodes": 32, "measure": learned_return}
+    found = [Row("recorded", env, 0, target, given, title, is_control, seeds=1, measure=recorded_return)]
     for algorithm, steps, control, settings in runs:
         name = title + ", then online" * (0 < settings.get("offline_steps", 0) < steps)
-        found.append(
-            Row(algorithm, env, steps, target, given | settings, name, control, 3, 32, learned_return)
-        )
+        found.append(Row(algorithm, env, steps, target, given | settings, name, control, **learning))
     return found
 
 

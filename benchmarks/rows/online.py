@@ -6,9 +6,9 @@ ROWS = [
     *(Row(name, "CartPole-v1", 100_000, 475) for name in ("ppo", "a2c", "c51", "qr-dqn", "rainbow")),
     *(Row(name, "CartPole-v1", 200_000, 475) for name in ("reinforce", "impala")),
     *(Row(name, "Pendulum-v1", 20_000, -200) for name in ("sac", "ddpg", "td3", "crossq", "tqc")),
-    Row("pqn", "CartPole-v1", 100_000, 475, first_seed=101),
-    Row("pqn", "Acrobot-v1", 200_000, -100, first_seed=101),
-    Row("xqc", "Pendulum-v1", 20_000, -200, first_seed=101),
+    Row("pqn", "CartPole-v1", 100_000, 475),
+    Row("pqn", "Acrobot-v1", 200_000, -100),
+    Row("xqc", "Pendulum-v1", 20_000, -200),
     Row("redq", "Pendulum-v1", 8_000, -200),
     # Defaults on envs without a preset: vector, discrete, tuple and dict observations.
     Row("ppo", "Acrobot-v1", 100_000, -100, variant="defaults"),

@@ -26,7 +26,6 @@ ROWS = [
         400_000,
         9,
         _MINATAR | {"env": minatar_breakout},
-        first_seed=101,
         episodes=100,
     ),
 ]

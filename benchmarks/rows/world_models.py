@@ -46,7 +46,7 @@ ROWS = [
     Row("dreamer", "Pendulum-v1", 30_000, -200, episodes=96),
     Row("dreamer", "native/Catch", 10_000, 0.9, variant="pixels", episodes=200),
     # DreamerV3's 336, less a tenth. Each step is two of the simulator's.
-    Row("dreamer", "dm_control/cheetah-run", 50_000, 302, first_seed=101, episodes=8),
+    Row("dreamer", "dm_control/cheetah-run", 50_000, 302, episodes=8),
     *(
         Row(name, "native/Pendulum-v1", steps, -200, {"candidates": 64}, variant, measure=planned_return)
         for steps, variant in ((0, ""), (10_000, "learned model"))
