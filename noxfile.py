@@ -198,7 +198,7 @@ def vllm(session: nox.Session) -> None:
 @nox.session(name="learn-language")
 def learn_language(session: nox.Session) -> None:
     """Post-trains a small model with each algorithm. Arguments go to benchmarks/learn_language.py."""
-    install(session, "llm")
+    install(session, "images,llm,quantize")
     session.run("python", "benchmarks/learn_language.py", *session.posargs)
 
 
