@@ -218,9 +218,8 @@ def bench(session: nox.Session) -> None:
     names, arguments, missed = session.posargs[:1] or BENCHMARKS, session.posargs[1:], []
     if names[0] not in BENCHMARKS:
         session.error(f"No benchmark is named {names[0]}. The choices are {', '.join(BENCHMARKS)}.")
-    install(
-        session, "atari,mujoco,envpool,llm,optuna,plot,quantize", "fixtures", "peers", "tasks", "trainers"
-    )
+    extras = "atari,mujoco,envpool,llm,optuna,plot,quantize,tools"
+    install(session, extras, "fixtures", "peers", "tasks", "trainers")
     for name in names:
         peers = [f"--{peer}={apart(session, peer)}" for peer, (users, _) in APART.items() if name in users]
         try:

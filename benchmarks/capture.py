@@ -99,7 +99,8 @@ def memory() -> bool:
     """The peak of a process of its own, also for five times the steps."""
     met = True
     print("| Run | Eager, MB | Captured, MB | Ratio | Five times as long, MB |\n" + "| --- " * 5 + "|")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    # On Linux, a spawned process would start with this one's peak as its own.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         for name, settings in LONG_RUNS.items():
             changes = {"eager": True}, {}, {"steps": 5 * settings["steps"]}
             plain, captured, longer = (pool.apply(peak_megabytes, [settings | each]) for each in changes)

@@ -44,7 +44,8 @@ def main() -> int:
         + "| --- " * 8
         + "|"
     )
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    # On Linux, a spawned process would start with this one's peak as its own.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         for name, (small, grown, *needed) in CASES.items():
             runs = [
                 pool.apply(measure, [each]) for each in (small, small | {k: 10 * small[k] for k in grown})
