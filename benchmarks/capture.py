@@ -7,14 +7,13 @@ The exit status is 1 if a target is missed.
 """
 
 import argparse
-import multiprocessing
-import resource
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
+from peaks import fresh_processes, peak_megabytes
 
 from rl_trainers import Callback, Trainer
 from rl_trainers.offline import record
@@ -89,21 +88,20 @@ def speeds(names: list[str]) -> bool:
     return met
 
 
-def peak_megabytes(settings: dict) -> float:
+def peak_of_run(settings: dict) -> float:
     with tempfile.TemporaryDirectory() as out:
         Trainer.create(out=out, **settings).run(quiet=True)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return peak_megabytes()
 
 
 def memory() -> bool:
     """The peak of a process of its own, also for five times the steps."""
     met = True
     print("| Run | Eager, MB | Captured, MB | Ratio | Five times as long, MB |\n" + "| --- " * 5 + "|")
-    # On Linux, a spawned process would start with this one's peak as its own.
-    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
+    with fresh_processes() as pool:
         for name, settings in LONG_RUNS.items():
             changes = {"eager": True}, {}, {"steps": 5 * settings["steps"]}
-            plain, captured, longer = (pool.apply(peak_megabytes, [settings | each]) for each in changes)
+            plain, captured, longer = (pool.apply(peak_of_run, [settings | each]) for each in changes)
             print(
                 f"| {name} | {plain:.0f} | {captured:.0f} | {captured / plain:.2f}x | {longer:.0f} |",
                 flush=True,

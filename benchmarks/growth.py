@@ -6,10 +6,10 @@ Each run has a process of its own. Memory is the rise of its peak, checkpoints i
 was built. The exit status is 1 if either grows by over half more than the job does.
 """
 
-import multiprocessing
-import resource
 import sys
 import tempfile
+
+from peaks import fresh_processes, peak_megabytes
 
 from rl_trainers import Trainer
 
@@ -26,10 +26,6 @@ CASES = {
 }
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-
-
 def measure(settings: dict) -> tuple[float, float]:
     before = peak_megabytes()
     with tempfile.TemporaryDirectory() as out:
@@ -44,8 +40,7 @@ def main() -> int:
         + "| --- " * 8
         + "|"
     )
-    # On Linux, a spawned process would start with this one's peak as its own.
-    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
+    with fresh_processes() as pool:
         for name, (small, grown, *needed) in CASES.items():
             runs = [
                 pool.apply(measure, [each]) for each in (small, small | {k: 10 * small[k] for k in grown})
